@@ -9,6 +9,8 @@ from . import (  # type: ignore[attr-defined]
     theory as theory,
     validate as validate,
 )
+from ._analysis.predict.expand import expand as expand
+from ._analysis.predict.predict import predict as predict
 from ._base.errors import (
     ApproximationWarning as ApproximationWarning,
     BudgetWarning as BudgetWarning,
@@ -29,8 +31,9 @@ from ._base.errors import (
     StorageError as StorageError,
     WorkerError as WorkerError,
 )
+from ._base.random.picks import tally as tally
+from ._base.random.stream import Stream as Stream
 from ._base.settings import Availability as Availability, Epochs as Epochs, PerClient as PerClient
-from ._conformance.check import check as check
 from ._contracts.algorithm import Algorithm as Algorithm, State as State
 from ._contracts.estimator import Context as Context, Estimator as Estimator, Window as Window
 from ._contracts.linalg import matvec as matvec
@@ -43,14 +46,6 @@ from ._contracts.objective import (
 from ._contracts.registry import available as available, register as register
 from ._contracts.round import Round as Round
 from ._contracts.row_noise import RowNoise as RowNoise
-from ._debias.debias import debias as debias
-from ._forecast.forecast import forecast as forecast
-from ._forecast.tune import tune as tune
-from ._measure.run import run as run
-from ._predict.expand import expand as expand
-from ._predict.predict import predict as predict
-from ._random.picks import tally as tally
-from ._random.stream import Stream as Stream
 from ._results.checkpoint import Checkpoint as Checkpoint
 from ._results.debiased import Debiased as Debiased
 from ._results.expansion import Expansion as Expansion, Term as Term
@@ -62,11 +57,16 @@ from ._results.saving import load as load, save as save, write_csv as write_csv
 from ._results.summary import Extrapolation as Extrapolation, Summary as Summary
 from ._results.sweep_table import SweepTable as SweepTable
 from ._results.tuning import Tuning as Tuning
-from ._series.intercept import fit_intercept as fit_intercept
-from ._series.jackknife import jackknife as jackknife
-from ._series.richardson import richardson as richardson
-from ._series.summarize import summarize as summarize
-from ._sweep.sweep import sweep as sweep
-from ._trajectory import trajectory as trajectory
+from ._verbs.check.check import check as check
+from ._verbs.debias.debias import debias as debias
+from ._verbs.forecast.forecast import forecast as forecast
+from ._verbs.forecast.tune import tune as tune
+from ._verbs.measure.run import run as run
+from ._verbs.series.intercept import fit_intercept as fit_intercept
+from ._verbs.series.jackknife import jackknife as jackknife
+from ._verbs.series.richardson import richardson as richardson
+from ._verbs.series.summarize import summarize as summarize
+from ._verbs.sweep.sweep import sweep as sweep
+from ._verbs.trajectory import trajectory as trajectory
 from ._version import __version__ as __version__
 from .plot._page import write_html as write_html

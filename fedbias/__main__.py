@@ -1,6 +1,6 @@
 """`python -m fedbias`."""
 
-from ._cli import main
+from fedbias._cli import main
 
 if __name__ == "__main__":
     main()

@@ -4,6 +4,15 @@ Each takes the argument's name and value, and returns the value in a plain type 
 that names the argument.
 """
 
-from ._base.validate import array, choice, count, flag, non_negative, positive, probability, real
+from fedbias._base.validate import (
+    array,
+    choice,
+    count,
+    flag,
+    non_negative,
+    positive,
+    probability,
+    real,
+)
 
 __all__ = ["array", "choice", "count", "flag", "non_negative", "positive", "probability", "real"]

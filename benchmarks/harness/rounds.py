@@ -5,12 +5,12 @@ import time
 import torch
 
 from fedbias._base.settings import SimulationSettings
-from fedbias._problem.federation import resolve
-from fedbias._problem.optimum import initial_point
-from fedbias._round.cohort import cheapest
-from fedbias._round.dynamics import Dynamics
-from fedbias._round.preflight import preflight
-from fedbias._simulate.stepper import Stepper, block_length
+from fedbias._engine.stepper import Stepper, block_length
+from fedbias._model.federation import resolve
+from fedbias._model.optimum.search import initial_point
+from fedbias._model.round.cohort import cheapest
+from fedbias._model.round.dynamics import Dynamics
+from fedbias._model.round.preflight import preflight
 
 from .answers import require_same
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import peers
 
-from . import contest, fresh
+from . import comparison, fresh
 
 CHAINS = (32, 256, 2048)
 BURN_IN = 5  # mixing times; enough, since a script starts at the optimum
@@ -46,9 +46,9 @@ def sample(name, problem, chain_counts, lap):
 
 
 def _sample(name, problem, chain_counts, lap):
-    importing, library = contest.timed(peers.library, name)
-    fitting, run = contest.timed(getattr(library, problem.script), problem)
-    entries = [contest.trial(run, chains, problem.work, lap) for chains in chain_counts]
+    importing, library = comparison.timed(peers.library, name)
+    fitting, run = comparison.timed(getattr(library, problem.script), problem)
+    entries = [comparison.trial(run, chains, problem.work, lap) for chains in chain_counts]
     best, burn_in = min(entries, key=lambda entry: entry.pace), math.ceil(BURN_IN * problem.mixing)
     rounds = best.rounds_for(2 * lap, burn_in, math.ceil(_LENGTH * problem.mixing))
     # Libraries that share a generator must not share their noise.

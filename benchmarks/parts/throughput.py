@@ -6,7 +6,7 @@ import statistics
 import numpy as np
 import peers
 import problems
-from harness import contest, report
+from harness import comparison, report
 from harness.answers import Answer, require_agreement
 
 CHAINS = (32, 128, 512)
@@ -33,7 +33,7 @@ def contenders(problem, estimator):
         return lambda: getattr(peers.library(name), problem.script)(problem, **options)
 
     found = {
-        "fedbias": (lambda: contest.ours(problem, estimator=estimator, compile=True), CHAINS),
+        "fedbias": (lambda: comparison.ours(problem, estimator=estimator, compile=True), CHAINS),
         "C": (script("C"), (32 * peers.CORES,)),
         "C-series": (script("C", series=True), (32 * peers.CORES,)),
         "torch.compile": (script("torch"), (TORCH_WORK // problem.work,)),
@@ -47,10 +47,12 @@ def measure(problem, estimator, options):
     entries = {}
     for name, (script, chains) in contenders(problem, estimator).items():
         if options.only is None or name.lower() in options.only:
-            entries[name] = contest.enter(
+            entries[name] = comparison.enter(
                 script, options.chains or chains, problem.work, options.lap
             )
-    contest.race(entries.values(), math.ceil(BURN_IN * problem.mixing), options.lap, options.laps)
+    comparison.race(
+        entries.values(), math.ceil(BURN_IN * problem.mixing), options.lap, options.laps
+    )
     first, *others = (np.concatenate(entry.estimates) for entry in entries.values())
     for name, estimates in zip(list(entries)[1:], others, strict=True):
         require_agreement(name, estimates, Answer.of(first))

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import peers
 import problems
-from harness import contest, fresh, report
+from harness import comparison, fresh, report
 from harness.answers import Answer, require_agreement
 
 PROBLEM, CHAINS, TARGET = problems.paper(40, 3), 16, 3
@@ -22,11 +22,11 @@ def _paces(compile, lap, laps):
 
     os.environ["CXX"] = "no-such-compiler"
     warnings.simplefilter("ignore", fedbias.FallbackWarning)
-    own = contest.ours(PROBLEM, estimator="balance", compile=compile)
+    own = comparison.ours(PROBLEM, estimator="balance", compile=compile)
     runs = own, peers.library("NumPy").logcosh(PROBLEM)
-    entries = [contest.trial(run, CHAINS, PROBLEM.work, lap) for run in runs]
+    entries = [comparison.trial(run, CHAINS, PROBLEM.work, lap) for run in runs]
     # Twice the usual lap, since fedbias records its round only for a run of some seconds.
-    contest.race(entries, math.ceil(BURN_IN * PROBLEM.mixing), 2 * lap, min(laps, 3))
+    comparison.race(entries, math.ceil(BURN_IN * PROBLEM.mixing), 2 * lap, min(laps, 3))
     ours, theirs = (np.concatenate(entry.estimates) for entry in entries)
     require_agreement("NumPy", theirs, Answer.of(ours))
     return [CHAINS * entry.median_pace for entry in entries]

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import ArrayLike
 
-    from .._contracts.algorithm import Algorithm
-    from .._contracts.estimator import Estimator
-    from .._contracts.noise import Noise
-    from .._contracts.objective import Objective
+    from fedbias._contracts.algorithm import Algorithm
+    from fedbias._contracts.estimator import Estimator
+    from fedbias._contracts.noise import Noise
+    from fedbias._contracts.objective import Objective
 
 P = ParamSpec("P")
 S = TypeVar("S")

@@ -10,15 +10,16 @@ from typing import Annotated, Any
 
 import typer
 
-from .._base.errors import Interrupted
-from .._base.settings import (
+from fedbias._base.errors import Interrupted
+from fedbias._base.settings import (
     DebiasSettings,
     ExpandSettings,
     ForecastSettings,
     PredictSettings,
     RunSettings,
 )
-from .._version import __version__
+from fedbias._version import __version__
+
 from . import forecasts, options as o
 from .messages import INTERRUPTED, prepare_process, reporting
 
@@ -131,8 +132,9 @@ _verb(
 def _list(**given: Any) -> None:
     """List the algorithms, objectives, noise models and estimators."""
     with reporting(()):
-        from .._base.formatting import printable
-        from .._contracts.registry import available
+        from fedbias._base.formatting import printable
+        from fedbias._contracts.registry import available
+
         from .parsing import load_plugin_files
 
         with contextlib.redirect_stdout(sys.stderr):
@@ -149,8 +151,9 @@ def _list(**given: Any) -> None:
 def _check(name: Annotated[str, typer.Argument(help="The plugin's name.")], **given: Any) -> None:
     """Test a plugin against its contract."""
     with reporting(()):
-        from .._conformance.check import check
-        from .._contracts import registry
+        from fedbias._contracts import registry
+        from fedbias._verbs.check.check import check
+
         from .parsing import load_plugin_files, plugin_call
 
         load_plugin_files(given["plugin"] or ())
@@ -166,7 +169,8 @@ def _show(
 ) -> None:
     """Print a saved result, or make a report or a figure of it."""
     with reporting(_SHOW):
-        from .._results.saving import load
+        from fedbias._results.saving import load
+
         from . import output, parsing
 
         values = parsing.read_options(_SHOW, given, [])

@@ -15,8 +15,9 @@ TUNE = [
 
 def tune(verb: Callable[..., Any], values: dict[str, Any], extra: dict[str, Any]) -> Any:
     """Call `fedbias.tune` on the executor that the options ask for."""
-    from .._base import validate
-    from .._base.errors import SettingError
+    from fedbias._base import validate
+    from fedbias._base.errors import SettingError
+
     from .parsing import zip_axes
     from .workers import executor_for
 

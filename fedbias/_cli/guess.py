@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from .._base.errors import DataError, FedbiasError
-from .._contracts import registry
+from fedbias._base.errors import DataError, FedbiasError
+from fedbias._contracts import registry
 
 _FEW_VALUES = 10  # of a target, up to which they may be classes
 _NOT_ABOUT_THE_TARGET = ("data", "l2", "weights", "exclude", "categorical", "intercept")
@@ -41,7 +41,7 @@ def guess_objective(table: Mapping[str, Any]) -> Any:
 
 def _target_values(table: Mapping[str, Any]) -> set[float]:
     """Return the target's different numbers; none, if it cannot be read as numbers."""
-    from ..data import read
+    from fedbias.data import read
 
     options = {name: table[name] for name in table if name not in _NOT_ABOUT_THE_TARGET}
     if "positive" in options:

@@ -10,8 +10,9 @@ from typing import Any
 
 import typer
 
-from .._base.errors import FedbiasError
-from .._base.formatting import printable
+from fedbias._base.errors import FedbiasError
+from fedbias._base.formatting import printable
+
 from .options import Option
 
 INTERRUPTED = 130

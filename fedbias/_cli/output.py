@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._base import validate
-from .._base.errors import SettingError
-from .._results.base import render
-from .._results.debiased import Debiased
-from .._results.result import Result
-from .._results.saving import save, write_csv
-from .._results.units import Convertible
-from .._storage import files
-from .._storage.record import Record, plain
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.storage import files
+from fedbias._base.storage.record import Record, plain
+from fedbias._results.base import render
+from fedbias._results.debiased import Debiased
+from fedbias._results.result import Result
+from fedbias._results.saving import save, write_csv
+from fedbias._results.units import Convertible
 
 _FIGURES = (".png", ".pdf", ".svg")
 _PAGES = (".html", ".htm")
@@ -86,7 +86,7 @@ def deliver(result: Any, given: Mapping[str, Any]) -> None:
 
 def _text(result: Any, units: str | None) -> str:
     if hasattr(result, "columns"):
-        from .._results.sweep_table import frame_blocks
+        from fedbias._results.sweep_table import frame_blocks
 
         return render(frame_blocks(result))
     return result.to_text(units) if isinstance(result, Convertible) else repr(result)
@@ -97,7 +97,7 @@ def _write(result: Any, path: str, units: str | None) -> None:
     if path.casefold().endswith(".csv"):
         write_csv(result, path)
     elif ending in _PAGES:
-        from ..plot._page import write_html
+        from fedbias.plot._page import write_html
 
         write_html(result, path, units=units)
     elif ending == ".tex":
@@ -109,7 +109,7 @@ def _write(result: Any, path: str, units: str | None) -> None:
 
 def _latex(result: Any, units: str | None) -> str:
     if hasattr(result, "columns"):
-        from .._results.sweep_table import SweepTable
+        from fedbias._results.sweep_table import SweepTable
 
         result = SweepTable(result)
     if not hasattr(result, "to_latex"):
@@ -134,7 +134,7 @@ def _as_json(result: Any) -> Any:
 
 
 def _draw(result: Any, path: str, units: str | None) -> None:
-    from ..plot._figures import figures_of
+    from fedbias.plot._figures import figures_of
 
     if not (figures := figures_of(result, units)):
         raise SettingError(f"This {type(result).__name__} has no figure; leave --figure out.")

@@ -8,11 +8,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._base.errors import FedbiasError, PluginError, SettingError
-from .._base.settings import Availability, Epochs, PerClient
-from .._contracts import registry
-from .._storage import files
-from .._sweep.grid import VECTORS
+from fedbias._base.errors import FedbiasError, PluginError, SettingError
+from fedbias._base.settings import Availability, Epochs, PerClient
+from fedbias._base.storage import files
+from fedbias._contracts import registry
+from fedbias._verbs.sweep.grid import VECTORS
+
 from .guess import guess_objective
 from .options import BATCHES, TABLE, Option
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from .._base import validate
-from .._base.errors import SettingError, WorkerError
+from fedbias._base import validate
+from fedbias._base.errors import SettingError, WorkerError
 
 _PATIENCE = 10  # seconds
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._base.errors import FedbiasError, PluginError
+from fedbias._base.errors import FedbiasError, PluginError
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._base.validate import Array
+from fedbias._base.validate import Array
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from .._base.errors import SettingError
+from fedbias._base.errors import SettingError
 
 _half: ContextVar[int | None] = ContextVar("half", default=None)
 

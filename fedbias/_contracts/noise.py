@@ -5,10 +5,11 @@ import copy
 import torch
 from torch import Tensor
 
-from .._base import validate
-from .._base.errors import SettingError
-from .._random.probes import Probe
-from .._random.stream import Stream
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.random.probes import Probe
+from fedbias._base.random.stream import Stream
+
 from .calls import blaming, declares
 from .linalg import matvec
 from .objective import Objective

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base import memory, validate
-from .._base.errors import PluginError, SettingError
-from .._base.validate import Array
-from .._storage.record import Record
+from fedbias._base import memory, validate
+from fedbias._base.errors import PluginError, SettingError
+from fedbias._base.storage.record import Record
+from fedbias._base.validate import Array
+
 from .calls import blaming
 from .plugin import Plugin
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any, TypeVar
 
-from .._base.errors import FedbiasError, PluginError, SettingError, SettingTypeError, nearest
+from fedbias._base.errors import FedbiasError, PluginError, SettingError, SettingTypeError, nearest
+
 from .algorithm import Algorithm
 from .estimator import Estimator
 from .noise import Noise

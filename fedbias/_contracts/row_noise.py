@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._base import validate
-from .._base.errors import SettingError
-from .._random.picks import tally
-from .._random.stream import Stream
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.random.picks import tally
+from fedbias._base.random.stream import Stream
+
 from .calls import declares
 from .noise import Noise, Shape
 from .objective import Objective, RowObjective

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .._base import formatting, validate
-from .._base.latex import escape_latex, latex_table
-from .._base.validate import Array
-from .._storage.record import Record
-from .._version import __version__
+from fedbias._base import formatting, validate
+from fedbias._base.latex import escape_latex, latex_table
+from fedbias._base.storage.record import Record
+from fedbias._base.validate import Array
+from fedbias._version import __version__
 
 _LISTED = 8  # numbers of a setting that has one for each client
 

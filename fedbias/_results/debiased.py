@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .._base.formatting import with_error
-from .._base.validate import Array
-from .._storage.record import plain as as_json
+from fedbias._base.formatting import with_error
+from fedbias._base.storage.record import plain as as_json
+from fedbias._base.validate import Array
+
 from .base import Block, half_width, headline
 from .result import Result
 from .units import ORIGINAL

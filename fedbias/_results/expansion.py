@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._base import validate
-from .._base.errors import SettingError
-from .._base.latex import escape_latex
-from .._base.validate import Array
-from .._storage.record import Record
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.latex import escape_latex
+from fedbias._base.storage.record import Record
+from fedbias._base.validate import Array
+
 from .base import Report, Table, headline
 from .formula import Latex, Part, Summand, Text
 from .units import WORKING, units_note

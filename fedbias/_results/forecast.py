@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from .._base.formatting import with_error
-from .._base.validate import Array
-from .._storage.record import Record, plain
+from fedbias._base.formatting import with_error
+from fedbias._base.storage.record import Record, plain
+from fedbias._base.validate import Array
+
 from .base import Table, headline, table
 from .pooled import rows_report
 from .units import Convertible

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._base import formatting, validate
-from .._base.validate import Array
+from fedbias._base import formatting, validate
+from fedbias._base.validate import Array
+
 from .base import Report, Table
 
 

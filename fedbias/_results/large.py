@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from .._base.validate import Array
+from fedbias._base.validate import Array
+
 from .base import Table, table
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]

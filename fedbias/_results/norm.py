@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .._base.validate import Array
+from fedbias._base.validate import Array
 
 _SIGMAS = 4.0  # standard errors, out to which a symmetric interval holds the lopsided true one
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._base.formatting import rounded
-from .._base.validate import Array
-from .._contracts.objective import PooledFit
+from fedbias._base.formatting import rounded
+from fedbias._base.validate import Array
+from fedbias._contracts.objective import PooledFit
+
 from .base import Block, Table, table
 
 # Of a bias, in standard errors: a 95% interval then covers 94.9% and 92% of the time.

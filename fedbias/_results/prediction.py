@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .._base import formatting
-from .._base.validate import Array
-from .._contracts.objective import PooledFit
-from .._storage.record import plain
+from fedbias._base import formatting
+from fedbias._base.storage.record import plain
+from fedbias._base.validate import Array
+from fedbias._contracts.objective import PooledFit
+
 from . import large, pooled
 from .base import Block, headline, table
 from .units import ORIGINAL, Convertible

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._base.errors import SettingTypeError, StorageError
-from .._contracts.objective import PooledFit
-from .._storage import archive, files
-from .._storage.fields import build
-from .._storage.record import Record
+from fedbias._base.errors import SettingTypeError, StorageError
+from fedbias._base.storage import archive, files
+from fedbias._base.storage.fields import build
+from fedbias._base.storage.record import Record
+from fedbias._contracts.objective import PooledFit
+
 from .checkpoint import Checkpoint
 from .debiased import Debiased
 from .expansion import Expansion, Term

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._base.errors import DataError
-from .._base.formatting import with_error
-from .._base.validate import Array, array, probability
+from fedbias._base.errors import DataError
+from fedbias._base.formatting import with_error
+from fedbias._base.validate import Array, array, probability
+
 from .base import Report, Table, table
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from .._base import formatting
-from .._base.errors import SettingError
+from fedbias._base import formatting
+from fedbias._base.errors import SettingError
+
 from .base import Block, Table, brief, headline, render_latex
 from .pooled import FINITE_RUNS
 from .units import ORIGINAL, OWN, WORKING, units_note

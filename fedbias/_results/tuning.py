@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from .._base.formatting import with_error
-from .._storage.record import plain
+from fedbias._base.formatting import with_error
+from fedbias._base.storage.record import plain
+
 from .base import Report, Table, brief
 from .forecast import Forecast
 

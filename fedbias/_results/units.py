@@ -7,10 +7,11 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from .._base import validate
-from .._base.errors import SettingError
-from .._base.validate import Array
-from .._contracts.objective import PooledFit
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.validate import Array
+from fedbias._contracts.objective import PooledFit
+
 from .base import Block, Report, Table, render, render_latex, table
 
 WORKING, ORIGINAL = "working", "original"

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import DataError, DataWarning, SettingError, warn
-from .._base.formatting import printable
-from .._base.validate import Array
+from fedbias._base.errors import DataError, DataWarning, SettingError, warn
+from fedbias._base.formatting import printable
+from fedbias._base.validate import Array
+
 from . import _design, _doubts, _roles
 from ._columns import Column, Levels, present, to_levels
 from ._dataset import Dataset

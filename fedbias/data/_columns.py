@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_hashable
 
-from .._base.errors import DataError
-from .._base.validate import Array
+from fedbias._base.errors import DataError
+from fedbias._base.validate import Array
+
 from ._numbers import OTHER_MARK, marks_shown, may_hold, parse
 from ._options import Reading
 from ._table import TEXT, Codes, Mask, Table

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._base.errors import SettingError
-from .._base.validate import Array
+from fedbias._base.errors import SettingError
+from fedbias._base.validate import Array
+
 from ._words import clean, level_key, quoted, spell
 
 

@@ -11,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-from .._base.errors import DataError
+from fedbias._base.errors import DataError
+
 from . import _files
 from ._layout import PREAMBLE, SAMPLE, usual_width, widths_of
 from ._options import Reading

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import DataError
-from .._base.validate import Array
+from fedbias._base.errors import DataError
+from fedbias._base.validate import Array
+
 from ._columns import Levels
 from ._features import MAX_COEFFICIENTS
 from ._options import Model, Reading

@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 
-from .._base.validate import Array
+from fedbias._base.validate import Array
+
 from ._numbers import parse
 from ._options import Reading
 from ._rows import TOTAL

@@ -5,7 +5,8 @@ from pathlib import Path
 import pandas as pd
 from python_calamine import CalamineError
 
-from .._base.errors import DataError, nearest
+from fedbias._base.errors import DataError, nearest
+
 from . import _files, _lookup
 from ._layout import PREAMBLE
 from ._options import Reading

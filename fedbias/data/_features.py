@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 
-from .._base.errors import DataError
-from .._base.validate import Array
+from fedbias._base.errors import DataError
+from fedbias._base.validate import Array
+
 from ._columns import Column, Levels, to_levels, to_numbers, to_texts
 from ._numbers import is_number
 from ._options import Reading

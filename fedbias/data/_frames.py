@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._base.errors import DataError, SettingTypeError
+from fedbias._base.errors import DataError, SettingTypeError
+
 from . import _lookup
 from ._options import Reading
 from ._table import Table, check_size, column_names

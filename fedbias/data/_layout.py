@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .._base.errors import DataError
+from fedbias._base.errors import DataError
+
 from . import _lookup
 from ._numbers import is_number, marks_shown, parse
 from ._options import Reading

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .._base.errors import DataError, SettingError, nearest
+from fedbias._base.errors import DataError, SettingError, nearest
+
 from ._options import Name
 from ._table import Table
 from ._words import clean, fold, listing, quote, quoted

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._base.validate import Array
+from fedbias._base.validate import Array
+
 from ._table import Mask
 from ._words import clean
 

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .._base import validate
-from .._base.errors import SettingError, SettingTypeError
+from fedbias._base import validate
+from fedbias._base.errors import SettingError, SettingTypeError
+
 from ._words import fold, spell
 
 FORMATS = ("csv", "tsv", "excel", "parquet", "stata", "spss", "sas", "libsvm")

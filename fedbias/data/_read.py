@@ -4,8 +4,9 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from .._base import validate
-from .._base.errors import SettingError
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+
 from . import _options
 from ._dataset import Dataset
 from ._options import Model, Name, Reading

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._base.errors import DataError, SettingError
+from fedbias._base.errors import DataError, SettingError
+
 from . import _lookup
 from ._columns import Column, to_texts
 from ._design import check_width

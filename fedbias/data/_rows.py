@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from .._base.errors import DataError
+from fedbias._base.errors import DataError
+
 from ._layout import SAMPLE, Layout, find_layout, widths_of
 from ._numbers import is_number, parse
 from ._options import Reading

@@ -10,7 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from .._base.errors import DataError, SettingError, nearest
+from fedbias._base.errors import DataError, SettingError, nearest
+
 from . import _binary, _files, _frames
 from ._delimited import read_delimited
 from ._excel import read_excel

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from .._base.errors import DataError
-from .._base.validate import Array
+from fedbias._base.errors import DataError
+from fedbias._base.validate import Array
+
 from ._table import Codes
 
 _BINS = 10  # a target with more values than this is cut at its quantiles

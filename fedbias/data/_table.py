@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .._base.errors import DataError, SettingError
+from fedbias._base.errors import DataError, SettingError
+
 from ._options import Reading
 from ._words import clean, plural
 

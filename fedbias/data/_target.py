@@ -5,8 +5,9 @@ import re
 
 import numpy as np
 
-from .._base.errors import DataError, SettingError, nearest
-from .._base.validate import Array
+from fedbias._base.errors import DataError, SettingError, nearest
+from fedbias._base.validate import Array
+
 from ._columns import BLANK, Column, Levels, to_levels, to_numbers, to_texts
 from ._numbers import parse
 from ._options import Reading

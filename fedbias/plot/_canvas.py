@@ -13,9 +13,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from .._base import formatting
-from .._base.errors import SettingError, SettingTypeError, nearest
-from .._base.validate import Array
+from fedbias._base import formatting
+from fedbias._base.errors import SettingError, SettingTypeError, nearest
+from fedbias._base.validate import Array
 
 Colour = tuple[float, float, float]
 Entry = tuple[Artist, str]

@@ -11,12 +11,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .._results.debiased import Debiased
-from .._results.forecast import Forecast
-from .._results.prediction import Prediction
-from .._results.result import Result
-from .._results.sweep_table import is_sweep
-from .._results.tuning import Tuning
+from fedbias._results.debiased import Debiased
+from fedbias._results.forecast import Forecast
+from fedbias._results.prediction import Prediction
+from fedbias._results.result import Result
+from fedbias._results.sweep_table import is_sweep
+from fedbias._results.tuning import Tuning
+
 from ._canvas import HEIGHT, WIDTH
 from ._forecast import forecast
 from ._results import debiasing, forest, height_of

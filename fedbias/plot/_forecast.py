@@ -5,10 +5,11 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from .._base.errors import SettingError, SettingTypeError
-from .._base.validate import Array
-from .._results.forecast import BIAS, RESOLVED, SPREAD, START, Forecast
-from .._results.tuning import Tuning
+from fedbias._base.errors import SettingError, SettingTypeError
+from fedbias._base.validate import Array
+from fedbias._results.forecast import BIAS, RESOLVED, SPREAD, START, Forecast
+from fedbias._results.tuning import Tuning
+
 from . import _canvas
 from ._canvas import INK, Entry, key
 from ._units import STANDARD_ERRORS

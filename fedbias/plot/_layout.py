@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from .._base import validate
-from .._base.errors import SettingError, SettingTypeError, nearest
-from .._results.sweep_table import has_own_units, in_own_units
-from .._results.units import ORIGINAL, OWN, WORKING
+from fedbias._base import validate
+from fedbias._base.errors import SettingError, SettingTypeError, nearest
+from fedbias._results.sweep_table import has_own_units, in_own_units
+from fedbias._results.units import ORIGINAL, OWN, WORKING
+
 from ._canvas import coordinate_index
 from ._units import STANDARD_ERRORS, chosen_units
 

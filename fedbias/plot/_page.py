@@ -8,13 +8,14 @@ from typing import Any
 
 import pandas as pd
 
-from .._base.errors import SettingError, SettingTypeError
-from .._base.formatting import escape_html, html_table, printable
-from .._results.base import Block, Report, brief, versions
-from .._results.pooled import FINITE_RUNS
-from .._results.sweep_table import frame_blocks, is_sweep
-from .._results.units import Convertible
-from .._storage import files
+from fedbias._base.errors import SettingError, SettingTypeError
+from fedbias._base.formatting import escape_html, html_table, printable
+from fedbias._base.storage import files
+from fedbias._results.base import Block, Report, brief, versions
+from fedbias._results.pooled import FINITE_RUNS
+from fedbias._results.sweep_table import frame_blocks, is_sweep
+from fedbias._results.units import Convertible
+
 from ._figures import Drawing, figures_of
 
 _STYLE = """

@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from .._base import formatting
-from .._base.errors import SettingError, SettingTypeError
-from .._base.validate import Array
-from .._results.debiased import Debiased
-from .._results.prediction import Prediction
-from .._results.result import Result
-from .._results.units import ORIGINAL, WORKING
+from fedbias._base import formatting
+from fedbias._base.errors import SettingError, SettingTypeError
+from fedbias._base.validate import Array
+from fedbias._results.debiased import Debiased
+from fedbias._results.prediction import Prediction
+from fedbias._results.result import Result
+from fedbias._results.units import ORIGINAL, WORKING
+
 from . import _canvas
 from ._canvas import Entry, literal
 from ._layout import shown

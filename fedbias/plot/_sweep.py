@@ -10,10 +10,11 @@ import seaborn as sns
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from .._base import validate
-from .._base.errors import SettingError
-from .._base.validate import Array
-from .._results.expansion import Expansion
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.validate import Array
+from fedbias._results.expansion import Expansion
+
 from . import _canvas
 from ._canvas import INK, Colour, Entry, key, literal
 from ._layout import DEBIASED, PLAIN, Layout, is_numeric, lay_out, shown

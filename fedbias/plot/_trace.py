@@ -6,8 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from .._base import validate
-from .._base.errors import SettingError
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+
 from . import _canvas
 from ._canvas import INK, key
 

@@ -1,7 +1,7 @@
 """The units in which a figure shows the coefficients of a table."""
 
-from .._base import validate
-from .._results.units import ORIGINAL, WORKING
+from fedbias._base import validate
+from fedbias._results.units import ORIGINAL, WORKING
 
 STANDARD_ERRORS = "standard_errors"
 _WORDS = {

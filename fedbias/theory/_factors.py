@@ -3,7 +3,7 @@
 import math
 import numbers
 
-from .._base import validate as validate
+from fedbias._base import validate as validate
 
 
 def has_controls(algorithm: str) -> bool:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._base import validate as validate
-from .._base.validate import Array
+from fedbias._base import validate as validate
+from fedbias._base.validate import Array
+
 from ._factors import has_controls, noise_sources, per_client_share
 
 

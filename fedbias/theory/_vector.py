@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._base import validate as validate
-from .._base.errors import SettingError
-from .._base.validate import Array
+from fedbias._base import validate as validate
+from fedbias._base.errors import SettingError
+from fedbias._base.validate import Array
+
 from ._factors import noise_sources, per_client_share
 
 

@@ -20,10 +20,10 @@ import fedbias
 from fedbias import algorithms
 from fedbias._base.settings import FederationSettings
 from fedbias._contracts.registry import label
-from fedbias._problem.federation import resolve
-from fedbias._round.dynamics import Dynamics
-from fedbias._round.inputs import PARTICIPANTS, at
-from fedbias._round.preflight import preflight
+from fedbias._model.federation import resolve
+from fedbias._model.round.dynamics import Dynamics
+from fedbias._model.round.inputs import PARTICIPANTS, at
+from fedbias._model.round.preflight import preflight
 
 BUILT_IN = [getattr(algorithms, name)() for name in algorithms.__all__]
 VARIANTS = [CompressedFedAvg(2, "top", error_feedback=True), Mime(0.5)]

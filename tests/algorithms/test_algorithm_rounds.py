@@ -14,7 +14,7 @@ from plugin_problems import CHAINS, CLIENTS, ROUNDS, STEPS, Recorded, gradient_o
 
 import fedbias
 from fedbias import algorithms
-from fedbias._round.dynamics import Dynamics
+from fedbias._model.round.dynamics import Dynamics
 
 START, STEP_SIZE, UNEQUAL = np.array([0.7, -1.1, 0.4]), 0.07, (2, 4, 1, 3, 4, 2)
 

@@ -10,8 +10,8 @@ from fedbias.noise import Minibatch
 from row_problems import SIZES, Rows, row_gradient
 
 import fedbias
-from fedbias._round.dynamics import Dynamics
-from fedbias._round.inputs import GRADIENTS, PARTICIPANTS
+from fedbias._model.round.dynamics import Dynamics
+from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS
 
 
 @pytest.mark.parametrize("participation", [None, 2])

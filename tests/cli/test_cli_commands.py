@@ -9,8 +9,8 @@ from command_line import RUN, TABLE, as_json, call
 from job_support import SMALL, assert_same, patients, watching
 
 import fedbias
+from fedbias._base.storage.record import plain
 from fedbias._contracts import registry
-from fedbias._storage.record import plain
 
 PLUGIN = """
 import fedbias

@@ -7,9 +7,9 @@ from fedbias.objectives import FromGradient, FromLoss
 from kernels import natively, needs_clang
 
 import fedbias
-from fedbias._compile import inductor, native, tracing
-from fedbias._compile.views import UnsupportedError
-from fedbias._simulate import fusion, stepper
+from fedbias._engine import fusion, stepper
+from fedbias._engine.compile import inductor, native, tracing
+from fedbias._engine.compile.views import UnsupportedError
 
 PATH = {"step_size": 0.05, "chains": 11, "rounds": 12, "start": 0.4, "seed": 2}
 # Two paths must agree whether or not the chains have settled.

@@ -8,9 +8,9 @@ import torch
 from cases import sampled, uneven
 
 import fedbias
-from fedbias._compile import graphs, tracing
-from fedbias._compile.views import UnsupportedError
-from fedbias._simulate import fusion
+from fedbias._engine import fusion
+from fedbias._engine.compile import graphs, tracing
+from fedbias._engine.compile.views import UnsupportedError
 
 STEPS = (1, 17, 3, 7, 2)
 PATH = {"objective": uneven(), "step_size": 0.03, "chains": 11, "rounds": 4, "start": 0.4}

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fedbias._compile.graphs import name_of
+from fedbias._engine.compile.graphs import name_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "compiler.md").read_text("utf-8")
 SHOWN = dict(re.findall(r"^```(\w+)\n(.*?)^```$", PAGE, re.M | re.S))

@@ -18,8 +18,8 @@ from kernels import (
     traced,
 )
 
-from fedbias._compile import axes, graphs, indexing, native, pointwise
-from fedbias._compile.views import UnsupportedError
+from fedbias._engine.compile import axes, graphs, indexing, native, pointwise
+from fedbias._engine.compile.views import UnsupportedError
 
 
 def disagreements(cases, seed):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from kernels import TABLE, alone, eagerly, operands, tame, traced
 
-from fedbias._compile import native, toolchain
+from fedbias._engine.compile import native, toolchain
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import fedbias
-from fedbias._compile import graphs
-from fedbias._simulate import fusion
+from fedbias._engine import fusion
+from fedbias._engine.compile import graphs
 
 CHAINS = 6
 

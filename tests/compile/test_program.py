@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fedbias._compile.lowering import copy_into
-from fedbias._compile.program import Program
-from fedbias._compile.views import UnsupportedError, strides_of
+from fedbias._engine.compile.lowering import copy_into
+from fedbias._engine.compile.program import Program
+from fedbias._engine.compile.views import UnsupportedError, strides_of
 
 
 def real(program, *shape):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fedbias._compile.proof import confirm, prove
-from fedbias._compile.toolchain import KernelError
+from fedbias._engine.compile.proof import confirm, prove
+from fedbias._engine.compile.toolchain import KernelError
 
 
 def rounds(step, other=lambda v: v):

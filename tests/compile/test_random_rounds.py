@@ -7,8 +7,8 @@ from cases import sampled, uneven
 from fedbias.algorithms import CompressedFedAvg, FedAvg
 
 import fedbias
-from fedbias._random.stream import Stream
-from fedbias._simulate import fusion
+from fedbias._base.random.stream import Stream
+from fedbias._engine import fusion
 
 PATH = {"objective": uneven(), "step_size": 0.02, "chains": 11, "rounds": 6, "start": 0.4}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from kernels import traced
 
-from fedbias._compile import graphs
+from fedbias._engine.compile import graphs
 
 TABLE = torch.arange(6.0).double().view(2, 3)
 

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from fedbias._compile.lowering import copy_into
-from fedbias._compile.program import Program
-from fedbias._compile.render import CACHE_LINE, render
+from fedbias._engine.compile.lowering import copy_into
+from fedbias._engine.compile.program import Program
+from fedbias._engine.compile.render import CACHE_LINE, render
 
 LANES = 8
 

@@ -11,8 +11,8 @@ from job_support import logistic
 from kernels import EXACT, ROUNDED, alone, operands, random_graph
 
 import fedbias
-from fedbias._compile import shortcut
-from fedbias._simulate import stepper
+from fedbias._engine import stepper
+from fedbias._engine.compile import shortcut
 
 ROUNDS = 30
 

@@ -5,7 +5,7 @@ import torch
 from cases import sampled
 from kernels import traced
 
-from fedbias._compile import native, survey
+from fedbias._engine.compile import native, survey
 
 CHAINS, ROUNDS, DRAWN, DIM = 11, 6, 4, 3
 

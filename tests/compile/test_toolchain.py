@@ -10,9 +10,9 @@ import pytest
 from kernels import needs_clang
 
 import fedbias
-from fedbias._compile import audit, cache, toolchain
-from fedbias._compile.toolchain import KernelError
-from fedbias._simulate import fusion, stepper
+from fedbias._engine import fusion, stepper
+from fedbias._engine.compile import audit, cache, toolchain
+from fedbias._engine.compile.toolchain import KernelError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses sh and XDG_CACHE_HOME")
 

@@ -5,9 +5,9 @@ import torch
 from fedbias.objectives import FromGradient
 
 import fedbias
-from fedbias._compile import inductor, toolchain, tracing
-from fedbias._compile.workload import Workload, workload_of
-from fedbias._simulate import stepper
+from fedbias._engine import stepper
+from fedbias._engine.compile import inductor, toolchain, tracing
+from fedbias._engine.compile.workload import Workload, workload_of
 
 MATRIX = torch.eye(400, dtype=torch.float64)
 

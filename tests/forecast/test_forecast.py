@@ -13,7 +13,7 @@ from job_support import assert_same
 import fedbias
 from fedbias import SettingError, SettingTypeError
 from fedbias._base.settings import ForecastSettings
-from fedbias._forecast import forecast as verb, runs
+from fedbias._verbs.forecast import forecast as verb, runs
 
 SHORT = QUADRATIC | {"step_size": 0.06, "rounds": 12}
 TABLE = {"objective": LOGISTIC, "noise": Minibatch(6), "local_steps": 5, "step_size": 0.3}

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from fedbias._forecast.ladder import Ladder
+from fedbias._verbs.forecast.ladder import Ladder
 
 SCORES = {
     "a broad valley": (lambda step: step / 0.03 + 0.03 / step, 2),

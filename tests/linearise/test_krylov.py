@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 import torch
 
-from fedbias._linearise import krylov, momentum
+from fedbias._analysis.linearise import krylov, momentum
 
 SIZE = 400
 

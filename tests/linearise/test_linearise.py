@@ -11,11 +11,11 @@ from rounds import Gradient, bend, flat_round
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedbias
+from fedbias._analysis.linearise import krylov, linear, response
+from fedbias._analysis.linearise.derivative import Autograd
+from fedbias._analysis.linearise.linearise import linearise
+from fedbias._analysis.linearise.work import expected_work
 from fedbias._base import progress
-from fedbias._linearise import krylov, linear, response
-from fedbias._linearise.derivative import Autograd
-from fedbias._linearise.linearise import linearise
-from fedbias._linearise.work import expected_work
 
 STEP, STEPS = 0.1, 3
 

@@ -7,10 +7,10 @@ from cases import Transformed
 from rounds import Gradient, bend, flat_round
 
 import fedbias
-from fedbias._linearise.derivative import Autograd, Differences, second_derivatives
-from fedbias._linearise.linearise import linearise
-from fedbias._linearise.outcome import NotSmooth
-from fedbias._linearise.smoothness import converges, differentiate, has_kink
+from fedbias._analysis.linearise.derivative import Autograd, Differences, second_derivatives
+from fedbias._analysis.linearise.linearise import linearise
+from fedbias._analysis.linearise.outcome import NotSmooth
+from fedbias._analysis.linearise.smoothness import converges, differentiate, has_kink
 
 MATRIX = np.array([[1.0, 0.3, 0.0], [-0.2, 2.0, 0.1], [0.4, 0.0, 0.5]])
 

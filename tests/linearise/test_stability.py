@@ -10,8 +10,8 @@ from fedbias.objectives import Quadratic
 from rounds import Gradient, bend, flat_round
 
 import fedbias
-from fedbias._linearise.linearise import linearise
-from fedbias._linearise.outcome import Linearisation, Unstable
+from fedbias._analysis.linearise.linearise import linearise
+from fedbias._analysis.linearise.outcome import Linearisation, Unstable
 
 MIXING = np.array([[0.0, 1.0], [0.6, 0.3]])
 

@@ -11,8 +11,8 @@ from cases import EXACT_BIAS, EXACT_PROBLEM, toy, z_scores
 from job_support import SMALL, watching
 
 import fedbias
-from fedbias._measure import run
-from fedbias._random import stream
+from fedbias._base.random import stream
+from fedbias._verbs.measure import run
 
 SAMPLES = Path(__file__).parents[1] / "storage" / "samples" / "v1"
 RETUNED = {
@@ -103,15 +103,15 @@ def test_an_estimator_that_now_wants_other_copies_falls_back(tmp_path):
 def test_sums_about_another_centre_are_moved(monkeypatch, tmp_path):
     settings = SMALL | {"objective": toy(), "clients": 2, "step_size": 0.1, "estimator": "direct"}
     settings |= {"start": 0.0, "burn_in": 200}
-    wanted, found = fedbias.run(**settings, rounds=700), run.footing_for_run
+    wanted, found = fedbias.run(**settings, rounds=700), run.steady_state_for_run
     fedbias.run(**settings, rounds=400, checkpoint=tmp_path / "work")
 
     def moved(*args, **options):
-        footing = found(*args, **options)
-        point = footing.point.clone()
+        steady = found(*args, **options)
+        point = steady.point.clone()
         point[0] += 0.5
-        return dataclasses.replace(footing, point=point)
+        return dataclasses.replace(steady, point=point)
 
-    monkeypatch.setattr(run, "footing_for_run", moved)
+    monkeypatch.setattr(run, "steady_state_for_run", moved)
     result = fedbias.run(**settings, rounds=700, checkpoint=tmp_path / "work")
     np.testing.assert_allclose(result.per_chain, wanted.per_chain, atol=1e-12)

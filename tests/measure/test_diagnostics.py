@@ -159,7 +159,7 @@ def test_pilot_chains_find_a_mixing_time_that_the_linearisation_hides():
 
 @pytest.mark.slow
 def test_the_run_itself_finds_it_if_no_probe_does(monkeypatch):
-    monkeypatch.setattr("fedbias._footing.rungs.is_far_from_linear", lambda _: False)
+    monkeypatch.setattr("fedbias._analysis.steady_state.rungs.is_far_from_linear", lambda _: False)
     result = fedbias.run(**WEAK_PULL, atol=0.05, compile=False)
     assert result.mixing_time < WEAK_TIME / 20
     assert result.burn_in > 4 * WEAK_TIME
@@ -181,7 +181,7 @@ def test_coupled_falls_back_when_its_prediction_is_wrong():
 
 
 def test_coupled_falls_back_when_the_noise_is_not_as_symmetric_as_it_claims(monkeypatch):
-    monkeypatch.setattr("fedbias._footing.rungs.check_symmetry", lambda *_: None)
+    monkeypatch.setattr("fedbias._analysis.steady_state.rungs.check_symmetry", lambda *_: None)
     noise = fedbias.noise.TwoPoint(0.05)
     noise.symmetric = True
     with pytest.warns(fedbias.FallbackWarning, match="not symmetric"):

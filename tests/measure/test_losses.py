@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from scipy.special import stdtrit
 
 import fedbias
-from fedbias._measure import losses
+from fedbias._verbs.measure import losses
 
 NAMES = ("norm", "mse", "excess_loss", "bias_loss", "variance_loss")
 STEP, STEPS, SIGMA = 0.15, 2, 0.4

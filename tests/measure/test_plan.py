@@ -7,13 +7,13 @@ import pytest
 
 import fedbias
 from fedbias._base.settings import RunSettings
-from fedbias._measure.level import Level, choose
-from fedbias._measure.plan import copies_pay, default_chains, make_plan
-from fedbias._measure.request import read_request
-from fedbias._measure.run import first_footing
-from fedbias._problem.federation import resolve
-from fedbias._round.cost import Cost
-from fedbias._round.preflight import Profile
+from fedbias._model.federation import resolve
+from fedbias._model.round.cost import Cost
+from fedbias._model.round.preflight import Profile
+from fedbias._verbs.measure.level import Level, choose
+from fedbias._verbs.measure.plan import copies_pay, default_chains, make_plan
+from fedbias._verbs.measure.request import read_request
+from fedbias._verbs.measure.run import first_steady_state
 
 # A disturbance shrinks by 0.9³ in a round.
 LINEAR = {"algorithm": "fedavg", "objective": "quadratic", "step_size": 0.1, "local_steps": 3}
@@ -24,9 +24,12 @@ TIME = -1 / math.log(0.9**3)
 def plan(**given):
     settings = RunSettings(**LINEAR | given)
     federation = resolve(settings)
-    request, footing = read_request(settings, federation), first_footing(federation, settings, None)
-    choice = choose(request.estimator, [Level(footing)], copies_pay([footing], request))
-    return make_plan([footing], choice, request)
+    request, steady = (
+        read_request(settings, federation),
+        first_steady_state(federation, settings, None),
+    )
+    choice = choose(request.estimator, [Level(steady)], copies_pay([steady], request))
+    return make_plan([steady], choice, request)
 
 
 def test_the_burn_in_outlasts_any_error_that_a_run_can_reach():

@@ -9,7 +9,7 @@ import torch
 from fedbias.objectives import FromGradient
 
 import fedbias
-from fedbias._measure import level
+from fedbias._verbs.measure import level
 
 PROBLEM = {"algorithm": "fedavg", "objective": "logcosh", "step_size": 0.1, "local_steps": 2}
 PROBLEM |= {"clients": 3}

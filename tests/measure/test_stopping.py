@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedbias._measure.span import Estimate
-from fedbias._measure.stopping import judge
+from fedbias._verbs.measure.span import Estimate
+from fedbias._verbs.measure.stopping import judge
 
 CHAINS, ROUNDS = 50, 1000
 T = stats.t.ppf(0.975, CHAINS - 1)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import fedbias
-from fedbias._problem.optimum import find_optimum
+from fedbias._model.optimum.search import find_optimum
 
 SIZES, DECAY = (7, 1, 60, 12), 0.05
 CPU = torch.device("cpu")

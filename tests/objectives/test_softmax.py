@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import fedbias
 from fedbias._cli.commands import app
-from fedbias._problem.optimum import find_optimum
+from fedbias._model.optimum.search import find_optimum
 
 KINDS = np.array(["ash", "elm", "fir", "oak"])
 COLUMNS = {"client": "site", "target": "kind"}

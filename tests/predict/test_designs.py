@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fedbias import Stream
-from fedbias._round import designs
-from fedbias._round.events import Coins, Masks, Uniform
-from fedbias._round.inputs import PARTICIPANTS
-from fedbias._round.participants import WithoutReplacement, WithReplacement
+from fedbias._model.round import designs
+from fedbias._model.round.events import Coins, Masks, Uniform
+from fedbias._model.round.inputs import PARTICIPANTS
+from fedbias._model.round.participants import WithoutReplacement, WithReplacement
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ from fedbias.objectives import FromGradient, LogCosh
 from scalar_truths import Case, family
 
 import fedbias
-from fedbias._predict.validity import stands
+from fedbias._analysis.predict.validity import stands
 
 ONE = {"algorithm": "fedavg", "clients": 1, "local_steps": 1}
 

@@ -8,7 +8,7 @@ import torch
 from fedbias.objectives import FromGradient, LogCosh
 
 import fedbias
-from fedbias._predict.powers import CONFIRMING, FITTED, terms_in_steps
+from fedbias._analysis.predict.powers import CONFIRMING, FITTED, terms_in_steps
 from fedbias._results.expansion import Expansion, Term
 
 

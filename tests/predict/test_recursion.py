@@ -8,12 +8,12 @@ from fedbias.noise import Gaussian, Minibatch, Reshuffle
 from fedbias.objectives import FromGradient, FromModule, LogCosh, Logistic
 
 import fedbias
+from fedbias._analysis.predict.effort import Effort
+from fedbias._analysis.predict.recursion import sampled_law
+from fedbias._analysis.steady_state.rungs import stable_steady_state
 from fedbias._base.settings import ProblemSettings
-from fedbias._footing.rungs import stable_footing
-from fedbias._predict.effort import Effort
-from fedbias._predict.recursion import sampled_law
-from fedbias._problem.federation import resolve
-from fedbias._problem.problem import pose
+from fedbias._model.federation import resolve
+from fedbias._model.problem import pose
 
 
 def table():
@@ -63,9 +63,9 @@ def test_chains_under_sampled_clients_agree_with_the_listing():
     exact = fedbias.predict(**problem, step_size=0.1, algorithm="fedavg", method="exact")
     settings = ProblemSettings(**problem, algorithm="fedavg")
     with torch.no_grad():
-        footing = stable_footing(*pose(resolve(settings), 0.1))
-        law = sampled_law(footing, Effort(rtol=0.03))
-    assert not footing.flat.scenarios.exact
+        steady = stable_steady_state(*pose(resolve(settings), 0.1))
+        law = sampled_law(steady, Effort(rtol=0.03))
+    assert not steady.flat.scenarios.exact
     assert (abs(law.biases.mean(0).numpy() - exact.bias) < 4.5 * law.stderr.numpy()).all()
 
 

@@ -11,10 +11,10 @@ import fedbias
 from fedbias import Availability, algorithms
 from fedbias._base.settings import FederationSettings
 from fedbias._contracts.registry import label
-from fedbias._problem.federation import resolve
-from fedbias._round.dynamics import Dynamics
-from fedbias._round.inputs import PARTICIPANTS, at
-from fedbias._round.preflight import preflight
+from fedbias._model.federation import resolve
+from fedbias._model.round.dynamics import Dynamics
+from fedbias._model.round.inputs import PARTICIPANTS, at
+from fedbias._model.round.preflight import preflight
 
 TWO = {"algorithm": "fedavg", "objective": toy(), "step_size": 0.1, "local_steps": 1}
 EVERY = [getattr(algorithms, name)() for name in algorithms.__all__] + [

@@ -19,7 +19,7 @@ from plugin_problems import assert_prediction_holds
 from row_problems import Rows
 
 import fedbias
-from fedbias._problem.halved import halve
+from fedbias._model.halved import halve
 
 NOISES = {
     "skewed": TwoPoint(0.3, 0.5),

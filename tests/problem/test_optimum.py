@@ -12,7 +12,7 @@ from fedbias.objectives.logcosh import log_cosh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedbias
-from fedbias._problem.optimum import find_optimum
+from fedbias._model.optimum.search import find_optimum
 
 EPS = np.finfo(float).eps
 

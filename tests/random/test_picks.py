@@ -4,8 +4,8 @@ import torch
 from scipy.stats import chisquare
 
 import fedbias
-from fedbias._compile.picks import NativePickLoops
-from fedbias._random.picks import PickLoops, using
+from fedbias._base.random.picks import PickLoops, using
+from fedbias._engine.compile.picks import NativePickLoops
 
 
 @pytest.fixture(params=["portable", "native"])

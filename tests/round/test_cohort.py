@@ -11,14 +11,14 @@ from fedbias.objectives import Quadratic
 from scipy import stats
 
 import fedbias
+from fedbias._base.random.stream import Stream
 from fedbias._base.settings import RunSettings
-from fedbias._problem.federation import resolve
-from fedbias._random.stream import Stream
-from fedbias._round.cohort import CLIENTS, Cohort, cheapest
-from fedbias._round.dynamics import Dynamics
-from fedbias._round.inputs import GRADIENTS, PARTICIPANTS, at
-from fedbias._round.participants import Arrivals, WithoutReplacement, WithReplacement
-from fedbias._round.preflight import preflight
+from fedbias._model.federation import resolve
+from fedbias._model.round.cohort import CLIENTS, Cohort, cheapest
+from fedbias._model.round.dynamics import Dynamics
+from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, at
+from fedbias._model.round.participants import Arrivals, WithoutReplacement, WithReplacement
+from fedbias._model.round.preflight import preflight
 
 MANY, DIM, STEPS = 160, 2, 3
 WAYS = {

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from scipy.stats import binomtest
 
 from fedbias._base.errors import FedbiasError
-from fedbias._series.richardson import check_orders, richardson, richardson_weights
-from fedbias._series.summarize import summarize
+from fedbias._verbs.series.richardson import check_orders, richardson, richardson_weights
+from fedbias._verbs.series.summarize import summarize
 
 STEPS = [0.1, 0.2, 0.4]
 

@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 from scipy.stats import binomtest
 
 from fedbias._base.errors import DiagnosticWarning, FedbiasError
-from fedbias._series.summarize import summarize
+from fedbias._verbs.series.summarize import summarize
 
 
 def ar1(seed, rho, chains, rounds, dim=1):

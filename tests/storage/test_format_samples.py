@@ -10,8 +10,8 @@ import pytest
 from job_support import watching
 
 import fedbias
-from fedbias._storage.archive import FORMAT_VERSION
-from fedbias._storage.record import plain
+from fedbias._base.storage.archive import FORMAT_VERSION
+from fedbias._base.storage.record import plain
 
 FOLDERS = [Path(__file__).parent / "samples" / f"v{n}" for n in range(1, FORMAT_VERSION + 1)]
 

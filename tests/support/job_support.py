@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import fedbias
-from fedbias._measure.chains import Simulation
+from fedbias._verbs.measure.chains import Simulation
 
 SMALL = {"step_size": 0.2, "clients": 3, "local_steps": 2, "chains": 5, "noise": "gaussian"}
 SMALL |= {"estimator": "balance", "compile": False}

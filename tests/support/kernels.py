@@ -9,7 +9,7 @@ import torch
 import torch._inductor.config  # it reads CXX once, which must not be in a test that sets it
 from torch.nn import functional
 
-from fedbias._compile import native, tracing
+from fedbias._engine.compile import native, tracing
 
 needs_clang = pytest.mark.skipif(shutil.which("clang++") is None, reason="needs clang++")
 

@@ -6,9 +6,9 @@ import torch
 
 import fedbias
 from fedbias._base.settings import ProblemSettings
-from fedbias._problem.federation import resolve
-from fedbias._problem.problem import pose
-from fedbias._round.flat import FlatRound
+from fedbias._model.federation import resolve
+from fedbias._model.problem import pose
+from fedbias._model.round.flat import FlatRound
 
 
 def bend(x):

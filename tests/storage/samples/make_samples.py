@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import fedbias
-from fedbias._storage.archive import FORMAT_VERSION
-from fedbias._storage.record import plain
+from fedbias._base.storage.archive import FORMAT_VERSION
+from fedbias._base.storage.record import plain
 
 PROBLEM = {"step_size": 0.2, "clients": 3, "local_steps": 2, "chains": 4, "noise": "gaussian"}
 PROBLEM |= {"estimator": "balance", "compile": False}

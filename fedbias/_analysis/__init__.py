@@ -1,0 +1,1 @@
+"""What can be known of a stationary law without measuring it."""

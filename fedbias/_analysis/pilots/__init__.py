@@ -1,0 +1,1 @@
+"""Short trial chains, which show whether a round settles and how it responds."""

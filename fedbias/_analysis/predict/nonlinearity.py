@@ -1,0 +1,259 @@
+"""The relative error of a predicted shift, from the next order's terms, coordinate by coordinate.
+
+The stationary mean is W times the mean of all that is not linear in the round. The prediction keeps
+the quadratic part, under the law of the linear recursion. It therefore errs in three ways:
+
+- The remainder beyond second order has a mean, at typical displacements about the shifted state.
+- The variance is not Σ: the restoring force is averaged over the displacements, and the nonlinear
+  part adds noise of its own.
+- The displacements are not Gaussian. A skewed or a rare draw stays in the state for some rounds.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._base.random.probes import Probe
+from fedbias._model.round.inputs import Inputs
+
+from . import given
+from .innovations import rare_values
+from .refusals import differentiable, differentiating, finite
+
+_WORK, _FEWEST_PROBES, _MOST_PROBES = 2**22, 16, 512  # numbers that one pass over the probes writes
+_OFF_THE_SCALE = 1e6  # stands for an error where nothing is predicted, or the round overflows
+_BLUR = 100  # round-offs of one round: a remainder below that is none
+_GAINS = 4  # random pushes, which show how W magnifies round-off to within a factor of two
+_SLOPE_STEP = 2.0**-6  # of a typical displacement
+_OF_QUARTIC = 0.6  # E x⁴ E x⁴ / (E x⁶ E x²): turns the remainder's slope on x² into its mean
+_CLEAR = 2.0  # standard errors that a mean must exceed; more where many coordinates are tried
+_MET = 10  # times that the probes must meet a value, in each coordinate, for it not to be rare
+_TAIL_MARGIN = 1.25  # for an undeclared tail's share of the variance, which a few draws decide
+_STATE_MARGIN = 3.0  # for errors in Σ that fall where the round is more curved than usual
+_COMMON = 0.1  # a chance that is never rare
+_KICKS_PER_COORDINATE = 4  # of each rare size, so that hardly any coordinate is left out
+# A shift may vanish by accident, where its terms cancel. The error is then held against a share of
+# their size: in one coordinate, and in all together. Or it is held against a share of the drift.
+_OF_TERMS, _OF_ALL_TERMS, _OF_DRIFT = 0.1, 0.01, 0.05
+
+
+@dataclass(frozen=True)
+class Typical:
+    """Displacements of the state under the stationary law, (rows, size), and their mean.
+
+    `unit` holds as many again, at the scale of the problem's own noise. `states` are smaller than
+    those where a few clients stand for many; `dilution` is then their share of the clients.
+    """
+
+    states: Tensor
+    unit: Tensor
+    mean: Tensor
+    dilution: float = 1.0
+
+    def few(self) -> "Typical":
+        """Return as few of these as will give a rough measure."""
+        return replace(self, states=self.states[:_FEWEST_PROBES], unit=self.unit[:_FEWEST_PROBES])
+
+
+def gaussian_states(steady: SteadyState, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw two sets of displacements, from the Gaussian whose covariance has the rows `factor`."""
+    cost = steady.flat.profile.smooth_cost
+    count = min(max(_WORK // cost.numbers, _FEWEST_PROBES), _MOST_PROBES)
+    shape = (2, count if cost.batched else _FEWEST_PROBES, len(factor))
+    first, second = Probe.TYPICAL.stream(factor.device).normal(shape) @ factor
+    return first, second
+
+
+def nonlinearity(
+    steady: SteadyState, typical: Typical, drift: Tensor, shift: Tensor, innovations: Tensor
+) -> float:
+    """Return the rough relative error of `shift`, in the coordinate where it is largest."""
+    with differentiating():
+        probes = _Probes(steady, typical)
+        slope, mean, variance = probes.at_typical_states()
+        skew_mean, skew_variance = probes.after_one_round()
+        tail_mean, tail_variance = probes.from_tail(innovations)
+        error = torch.maximum(_OF_QUARTIC * slope * shift.abs(), mean) + skew_mean + tail_mean
+        # An error in Σ spoils only the shift that Σ causes, which under reshuffling is very little.
+        exposed = shift.abs().minimum(_STATE_MARGIN * probes.state_terms)
+        error += (variance + skew_variance + tail_variance).max() * exposed
+    if not error.isfinite().all():
+        return _OFF_THE_SCALE
+    error = torch.where(error > probes.blur, error, 0)
+    size = torch.minimum(shift.abs(), (drift + shift).abs()).maximum(_OF_DRIFT * drift.abs())
+    each = error / size.maximum(_OF_TERMS * probes.terms).maximum(probes.blur)
+    # In units of each coordinate's fluctuation, so that no choice of scales can hide one.
+    unit = probes.deviation.maximum(probes.blur)
+    whole = size.maximum(_OF_ALL_TERMS * probes.terms).maximum(probes.blur) / unit
+    return min(max(float(each.max()), float((error / unit).norm() / whole.norm())), _OFF_THE_SCALE)
+
+
+class _Probes:
+    """Typical states, real draws of the noise and weighted outcomes of the events, side by side.
+
+    Attributes:
+        blur: (dim,). What round-off leaves in anything that is taken through W.
+        deviation: (dim,). The standard deviation of x.
+        terms: (dim,). The root mean square of the second-order term, whose mean is the shift.
+        state_terms: (dim,). The same for the part that the state alone causes.
+    """
+
+    def __init__(self, steady: SteadyState, typical: Typical) -> None:
+        self._steady, self._typical, self._respond = (
+            steady,
+            typical,
+            functools.partial(differentiable(steady)[0].respond, rough=True),
+        )
+        flat, point, count = steady.flat, steady.point, len(typical.states)
+        self._stream, self._symmetric = (
+            Probe.TAILS.stream(point.device),
+            flat.problem.federation.noise.symmetric,
+        )
+        self._events, self._weights = self._outcomes(count)
+        self._noises = flat.sample_noise(count, Probe.TYPICAL)[:, : flat.innovation_size]
+        self._silence = torch.zeros_like(self._noises)
+        gain = _rms(self._respond(flat.random(_GAINS, Probe.TYPICAL)))
+        self.blur = (_BLUR * flat.round_off(point) * gain).clamp(min=torch.finfo(gain.dtype).tiny)
+        self.deviation = _rms(flat.x(typical.unit))
+        # Signs have the variance that a sample of a rare value lacks.
+        signs = self._stream.signs(self._noises.shape).double()
+        base, _, second = self._jets(typical.states, signs)
+        self.terms = self._mean(self._respond(finite(second, "second derivative")).square()).sqrt()
+        of_state = self._respond(self._jets(typical.states, self._silence)[2])
+        self.state_terms = self._mean(of_state.square()).sqrt()
+        self._base, self._residual = base, (base - point) * bool(self._events)
+        kicks = self._kicks(signs) + self._residual
+        self._injected = self._mean(self._respond(kicks).square())
+        lasting = self.deviation**2 / self._mean(flat.x(kicks).square()).maximum(self.blur**2)
+        self._persistence = lasting.clamp(1, 1 + steady.mixing_time)  # rounds that a kick stays
+
+    def at_typical_states(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the remainder's slope on the second-order term, its mean, and the error of Σ.
+
+        All are (dim,). The first and the last are relative.
+        """
+        flat, typical, silence = self._steady.flat, self._typical, self._silence
+        rows = len(silence) if self._events else 1  # which are otherwise all alike
+        _, moved, curved = self._jets(typical.mean.expand(rows, -1), silence[:rows])
+        curved, pushes = curved.expand_as(self._base), self._kicks(self._noises)
+        along = _SLOPE_STEP * typical.unit
+        straight = self._rows(along, silence) - self._base
+        remainders, seconds, slopes, added = [], [], [], []
+        for sign in (1, -1):
+            # Pairs cancel what is odd, whose sampling error would swamp the rest.
+            states, noises = typical.mean + sign * typical.states, sign * self._noises
+            value, (_, first, second) = self._rows(states, noises), self._jets(states, noises)
+            remainders.append(value - self._base - first - second)
+            seconds.append(second)
+            slopes.append(self._rows(states + along, noises) - value - straight)
+            kicks = self._respond(sign * pushes + self._residual)
+            nonlinear = self._respond(value - self._base - first + moved)
+            nonlinear = nonlinear - self._mean(nonlinear)
+            added.append(torch.stack([2 * nonlinear * kicks, nonlinear.square()], 1))
+        remainder, second, slope = (
+            self._respond(one + other) / 2 for one, other in (remainders, seconds, slopes)
+        )
+        share = _ratio(self._mean(remainder * second), self._mean(second.square()), self.blur**2)
+        pull = self._mean(slope * flat.x(typical.unit)) / _SLOPE_STEP
+        variance = _ratio(pull, self.deviation**2, self.blur * self.deviation / _SLOPE_STEP)
+        noise = self._mean(added[0] + added[1]).abs().sum(0) / 2
+        variance += _ratio(noise, self._injected, self.blur * self._injected.sqrt())
+        return share, self._clear(remainder) + self._respond(self._mean(curved)).abs(), variance
+
+    def after_one_round(self) -> tuple[Tensor, Tensor]:
+        """Return what the skew of real draws adds to the mean, and relatively to the variance."""
+        if self._symmetric and not self._events:
+            return 0 * self.blur, 0 * self.blur
+        flat, still = self._steady.flat, 0 * self._base
+        _, first, second = self._jets(still, self._noises)
+        now = self._respond(self._rows(still, self._noises) - self._base - first - second)
+        kicks = first + self._residual
+        kicks = kicks - self._mean(kicks)
+        gain = self._clear(2 * self._respond(second) * self._respond(kicks))
+        # A kick then meets other outcomes than the one that made it.
+        kicks, events = kicks * self._typical.dilution**0.5, flat.dynamics.events
+        fresh = {name: law.draw(self._stream, (len(kicks),)) for name, law in events.items()}
+        later, second = map(self._respond, self._beyond(kicks, self._silence, fresh))
+        pull = self._clear(second * flat.x(kicks)) * self._persistence
+        variance = _ratio(pull, self.deviation**2, self.blur * self.deviation)
+        variance += _ratio(gain, self._injected, self.blur * self._injected.sqrt())
+        return self._clear(now) + self._clear(later) * self._persistence, variance
+
+    def from_tail(self, innovations: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the same for values that are too rare for the probes to have met."""
+        flat, count, found = self._steady.flat, len(self._noises), 0 * self.blur.expand(2, -1)
+        numbers = innovations[0].numel()
+        rare = min(_MET * flat.dim / (count * numbers), _COMMON)
+        at_once = math.ceil(min(numbers, _KICKS_PER_COORDINATE * flat.dim) / count)
+        for size, share in rare_values(flat.dynamics, innovations, rare):
+            order = self._stream.uniform((numbers,)).argsort()
+            places = order[torch.arange(count * at_once, device=order.device) % numbers]
+            up, down = (
+                self._after_kicks(self._silence.scatter(1, places.reshape(count, -1), value))
+                for value in (size, -size)
+            )
+            # A tail has no sign, so the worse one is assumed.
+            worst = (up + down).abs() / 2 if self._symmetric else up.abs().maximum(down.abs())
+            found = found + worst * share / size**2 * numbers / at_once
+        mean, variance = _TAIL_MARGIN * found
+        return mean, _ratio(variance, self.deviation**2, self.blur * self.deviation)
+
+    def _after_kicks(self, noises: Tensor) -> Tensor:
+        """Return what one round's `noises` add to the mean and the variance, beyond the model."""
+        dilution = self._typical.dilution
+        kicks = (self._rows(0 * self._base, noises) - self._base) * dilution
+        now = self._respond(self._beyond(0 * kicks, noises, self._events)[0])
+        later, second = map(self._respond, self._beyond(kicks, self._silence, self._events))
+        lasting = self._persistence / dilution
+        pull = (later + second) * self._steady.flat.x(kicks)
+        return torch.stack([self._mean(now + lasting * later), self._mean(lasting * pull)])
+
+    def _outcomes(self, count: int) -> tuple[Inputs, Tensor]:
+        """Pick scenarios, and more often those that move the state far, however rare they are."""
+        flat, point = self._steady.flat, self._steady.point
+        events, chances = flat.scenarios.draws
+        moves = given.residuals(flat, point).square().sum(1)
+        favour = 1 + moves / (chances @ moves).clamp(min=flat.round_off(point) ** 2)
+        edges = (chances * favour).cumsum(0)
+        places = (self._stream.uniform((count,)).argsort() + 0.5) / count
+        picks = torch.searchsorted(edges / edges[-1], places.to(edges.dtype))
+        weights = 1 / favour[picks]
+        return {name: values[picks] for name, values in events.items()}, weights / weights.sum()
+
+    def _rows(self, states: Tensor, noises: Tensor) -> Tensor:
+        return given.rows(self._steady.flat, self._steady.point + states, noises, self._events)
+
+    def _jets(self, states: Tensor, noises: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return given.jets(self._steady.flat, self._steady.point, states, noises, self._events)
+
+    def _kicks(self, noises: Tensor) -> Tensor:
+        return given.first_order(self._steady.flat, self._steady.point, noises, self._events)
+
+    def _beyond(self, states: Tensor, noises: Tensor, events: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the remainder beyond second order, and the second-order term."""
+        flat, point = self._steady.flat, self._steady.point
+        base, first, second = given.jets(flat, point, states, noises, events)
+        return given.rows(flat, point + states, noises, events) - base - first - second, second
+
+    def _mean(self, values: Tensor) -> Tensor:
+        return torch.einsum("p,p...->...", self._weights, values)
+
+    def _clear(self, values: Tensor) -> Tensor:
+        """Return the size of each column's mean, or zero where chance explains it."""
+        mean = self._mean(values)
+        error = (self._weights.square() @ (values - mean).square()).sqrt()
+        needed = max(_CLEAR, math.sqrt(2 * math.log(2 * len(mean))) + _CLEAR / 2)
+        return torch.where(mean.abs() <= needed * error, 0, mean.abs())
+
+
+def _rms(rows: Tensor) -> Tensor:
+    return rows.square().mean(0).sqrt()
+
+
+def _ratio(part: Tensor, whole: Tensor, blur: Tensor) -> Tensor:
+    """Return |part| / whole, or zero where the part is within `blur`."""
+    return torch.where(part.abs() <= blur, 0, part.abs() / whole.maximum(blur))

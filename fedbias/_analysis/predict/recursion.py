@@ -1,0 +1,234 @@
+"""A prediction without Σ, from a few chains of the round's first- and second-order recursions.
+
+    δ′ = J δ + G ε + r
+    η′ = J η + ½ Φ″[(δ, ε), (δ, ε)]
+
+The events are real draws. The innovations are random signs, whatever the noise: only their variance
+matters, so a rare value cannot be missed. The shift is the mean of η's x plus W (η_T − η_0) / T.
+That is W times the mean second derivative, and stays right if W is not exact.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._base.random.probes import Probe
+from fedbias._base.random.stream import Stream
+from fedbias._model.round import designs
+from fedbias._model.round.scenarios import Scenarios
+
+from . import given
+from .control import LARGEST_DIM, VarianceControl
+from .covariance import growing
+from .effort import REPLICATES, Effort
+from .law import Estimate, Law, factorised, standard_error
+from .refusals import differentiable, finite, solved
+
+_COPIES = 3  # of the round, for each chain: the noise-free one, and a step to either side
+_STATE_PASSES = 12  # operations on the state that a chain adds to those
+_CHAINS_PER_GROUP = 32  # at most; one group gives one estimate
+# Mixing times. After 3, the variance lacks e⁻⁶ of its value. What a random J resets now and then,
+# as a sampled client's control, forgets its variance only as quickly as its mean.
+_BURN_IN, _BURN_IN_WITH_EVENTS = 3, 6
+_SECOND_ORDER_SHARE = 0.25  # of the burn-in that η takes part in; W makes up for what it lacks
+_FEWEST_ROUNDS = 8  # of the burn-in and of the first stage, for a state that mixes at once
+_GROWTH = 2  # of the chains' length, from one stage to the next
+# The step of the differences, as a share of δ: its square multiplies the higher orders that they
+# keep. It is larger where the round-off, which is divided by that square, calls for it.
+_SHORTEST_STEP, _LONGEST_STEP, _ROOT = 2.0**-5, 0.5, 8
+_LARGEST_COVARIANCE = 1000  # coordinates; past it, a dim by dim matrix outweighs the round
+_KEPT_ROWS = 32  # of x, for each group, where they stand for the covariance in the loss
+_KEPT_STATES = 64  # that stand for Σ in the checks
+_EXPLODED = 1e12  # times its size after one round, and the mixing time: a variance that is no limit
+_LARGEST_SAMPLE = 2**22  # numbers in one sample of the events, or in its residuals
+_DRIFT_SHARE = 0.25  # of a stage's rounds, that its samples of the events may add
+
+
+def least_work(steady: SteadyState) -> float:
+    """Return the work of the burn-in and the first stage."""
+    return (_burn_in(steady) + _first_stage(steady)) * _round_work(steady, REPLICATES)
+
+
+def sampled_law(steady: SteadyState, effort: Effort) -> Law:
+    """Run the chains until their groups agree."""
+    drift = _Drift(steady, effort.seed)
+    chains = _Chains(steady, drift.point, effort.seed)
+    each, burn_in = _round_work(steady, chains.count), _burn_in(steady)
+    for index in range(burn_in):
+        chains.advance(second=index >= (1 - _SECOND_ORDER_SHARE) * burn_in)
+    chains.begin()
+    rounds = _first_stage(steady)
+    while True:
+        chains.measure(rounds)
+        drift.sample(_DRIFT_SHARE * _COPIES * rounds * chains.count)
+        law, spent = chains.law(drift.estimates()), (burn_in + chains.rounds) * each
+        if effort.is_spent(spent) or effort.is_met(law, spent):
+            return law
+        left = math.floor((effort.next_stop(spent) - spent) / each) + 1
+        rounds = min((_GROWTH - 1) * chains.rounds, left)
+
+
+class _Drift:
+    """The mean round's fixed point, by one estimate for each group."""
+
+    def __init__(self, steady: SteadyState, seed: int) -> None:
+        self._steady, self._seed, self.point = steady, seed, steady.point
+        self._total, self._rows = steady.point.new_zeros(REPLICATES, steady.flat.size), 0
+        if not steady.flat.scenarios.exact:
+            # The steady state's own sample is small, and its J would magnify its own error.
+            residual = self._residuals(steady.flat.scenarios.size, 0).mean(0, keepdim=True)
+            blur = steady.flat.round_off(self.point) * steady.flat.size**0.5
+            linear = differentiable(steady)[0].linear
+            self.point = self.point + solved(linear.solve(residual, blur))[0]
+
+    def sample(self, rows: float) -> None:
+        """Add about `rows` outcomes, shared among the groups."""
+        flat = self._steady.flat
+        if not flat.scenarios.exact:
+            events = flat.dynamics.events
+            width = flat.size + sum(math.prod(law.shape) for law in events.values())
+            each = designs.rows_near(events, min(rows / REPLICATES, _LARGEST_SAMPLE / width))
+            self._total += each * self._residuals(each, 1 + self._rows)
+            self._rows += each
+
+    def estimates(self) -> Tensor:
+        """Return each group's drift, (groups, dim)."""
+        steady = self._steady
+        drift = steady.flat.x(self.point) - steady.problem.optimum.point
+        if not self._rows:
+            return drift.expand(REPLICATES, -1)
+        return drift + differentiable(steady)[0].respond(self._total / self._rows)
+
+    def _residuals(self, rows: int, key: int) -> Tensor:
+        flat, found = self._steady.flat, []
+        for group in range(REPLICATES):
+            sample = Scenarios.balanced(flat.dynamics, rows, Probe.DRIFT, self._seed, key, group)
+            found.append(sample.draws[1] @ given.residuals(flat.averaging(sample), self.point))
+        return torch.stack(found)
+
+
+class _Chains:
+    """The chains, and their sums since `begin`. Chain c belongs to group c mod `REPLICATES`."""
+
+    def __init__(self, steady: SteadyState, point: Tensor, seed: int) -> None:
+        self._steady, self._point, self.rounds = steady, point, 0
+        flat, least = steady.flat, _round_work(steady, REPLICATES)
+        # More chains are free for as long as starting an operation costs more than doing it.
+        sizes = range(REPLICATES, REPLICATES * _CHAINS_PER_GROUP + 1, REPLICATES)
+        self.count = max(size for size in sizes if _round_work(steady, size) <= 2 * least)
+        self._stream = Stream(0, Probe.RECURSION, seed, device=point.device)
+        step = flat.round_off(point) ** (1 / _ROOT)
+        self._step = min(max(step, _SHORTEST_STEP), _LONGEST_STEP)
+        self._first, self._second = point.new_zeros(2, self.count, flat.size)
+        self._limit, self._control = math.inf, VarianceControl.if_affordable(steady, point, seed)
+        self._rest = point if flat.dynamics.events else flat.single(point)
+
+    def advance(self, second: bool = True) -> Tensor:
+        """Take δ one round on, and η too if `second`; return the r that they met."""
+        flat, point, h, count = self._steady.flat, self._point, self._step, (self.count,)
+        events = {name: law.draw(self._stream, count) for name, law in flat.dynamics.events.items()}
+        noise = h * self._stream.signs((self.count, flat.innovation_size)).double()
+        centre = torch.add(point, self._second, alpha=h * h)
+        base = given.quiet(flat, point, events) if events else self._rest
+        up = given.rows(flat, torch.add(centre, self._first, alpha=h), noise, events).sub_(base)
+        if second:
+            lower = torch.add(centre, self._first, alpha=-h)
+            down = given.rows(flat, lower, noise.neg_(), events).sub_(base)
+            self._second = (up + down).mul_(0.5 / h**2)
+            up = up.sub_(down).mul_(0.5)
+        residuals = (base - point).expand_as(up)
+        self._first = torch.add(residuals, up, alpha=1 / h)
+        size = float(self._first.norm()) ** 2
+        if math.isinf(self._limit):
+            finite(self._first, "derivative")
+            self._limit = _EXPLODED * self._steady.mixing_time * max(size, self.count)
+        if not size <= self._limit:
+            raise growing(self._steady)
+        return residuals
+
+    def begin(self) -> None:
+        """End the burn-in."""
+        dim, zeros = self._steady.flat.dim, self._point.new_zeros
+        self._starts = self._first, self._second
+        self._sums, self._squares = zeros(self.count, dim), zeros(self.count, dim)
+        self._shifts = zeros(self.count, self._steady.flat.size)
+        groups = REPLICATES if dim <= LARGEST_DIM else int(dim <= _LARGEST_COVARIANCE)
+        self._products = zeros(groups, dim, dim)
+
+    def measure(self, rounds: int) -> None:
+        """Run `rounds` more rounds, and keep some of their states in place of the earlier ones."""
+        dim, kept, states = self._steady.flat.dim, [], []
+        per_group, groups = self.count // REPLICATES, len(self._products)
+        stride = math.ceil(rounds * per_group / _KEPT_ROWS)
+        state_stride = math.ceil(rounds * self.count / _KEPT_STATES)
+        for index in range(rounds):
+            x = self._first[:, :dim]
+            self._sums += x
+            self._squares.addcmul_(x, x)
+            self._shifts += self._second
+            if groups:
+                grouped = x.reshape(-1, groups, dim).transpose(0, 1)
+                self._products.baddbmm_(grouped.mT, grouped)
+            if index % stride == 0:
+                kept.append(x.reshape(-1, REPLICATES, dim).clone())
+            if index % state_stride == 0:
+                states.append(self._first)
+            before, residuals = self._first, self.advance()
+            if self._control is not None:
+                self._control.add(before, residuals)
+        self.rounds += rounds
+        if _GROWTH**2 * rounds >= self.rounds:  # a last stage may be too short to sample well
+            self._kept, self._states = torch.cat(kept), torch.cat(states)
+
+    def law(self, drifts: Tensor) -> Law:
+        """Return what the rounds so far say, given each group's drift."""
+        steady, flat, rounds = self._steady, self._steady.flat, self.rounds
+        found, scale, draws = differentiable(steady)[0], flat.x_scale, rounds * self.count
+
+        def grouped(values: Tensor) -> Tensor:
+            return values.reshape(-1, REPLICATES, *values.shape[1:]).mean(0)
+
+        pushed = found.respond(grouped(self._second - self._starts[1]))
+        shifts = (flat.x(grouped(self._shifts)) + pushed) / rounds
+        totals = flat.x(self._sums) + found.respond(self._first - self._starts[0])
+        long_runs = grouped(totals.square().sum(1)) / rounds
+        variances = grouped(self._squares) * scale**2 / rounds
+        products = self._products * len(self._products) / draws
+        if self._control is not None:
+            missing, correction = self._control.corrections()
+            if (standard_error(shifts + correction) / scale).norm() < (
+                standard_error(shifts) / scale
+            ).norm():
+                products, shifts = products + missing, shifts + correction
+                variances = products.diagonal(0, 1, 2) * scale**2
+        if len(products) == REPLICATES:
+            rows = [factorised(each) * scale for each in products]
+        else:
+            rows = list((self._kept * scale / len(self._kept) ** 0.5).unbind(1))
+        covariance = products.mean(0) * scale.outer(scale) if len(products) else None
+        parts = zip(drifts, shifts, variances, rows, long_runs.tolist(), strict=True)
+        return Law(
+            steady,
+            [Estimate(*part) for part in parts],
+            covariance,
+            factor=self._states / len(self._states) ** 0.5,
+            mean=self._shifts.sum(0) / draws,
+            blur=flat.round_off(self._point) / self._step**2 * steady.mixing_time * scale,
+        )
+
+
+def _burn_in(steady: SteadyState) -> int:
+    times = _BURN_IN_WITH_EVENTS if steady.flat.dynamics.events else _BURN_IN
+    return max(math.ceil(times * steady.mixing_time), _FEWEST_ROUNDS)
+
+
+def _first_stage(steady: SteadyState) -> int:
+    return max(math.ceil(_BURN_IN * steady.mixing_time), _FEWEST_ROUNDS)
+
+
+def _round_work(steady: SteadyState, chains: int) -> float:
+    flat = steady.flat
+    copies = _COPIES if flat.dynamics.events else _COPIES - 1
+    return copies * flat.profile.smooth_cost.work(chains) + _STATE_PASSES * flat.size * chains

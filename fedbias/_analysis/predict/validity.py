@@ -1,0 +1,148 @@
+"""Whether the round is smooth over the range that the noise covers, as an expansion assumes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbias._analysis.linearise.derivative import Autograd, second_derivatives
+from fedbias._analysis.linearise.smoothness import converges, has_kink
+from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._base.errors import ApproximationWarning, warn
+from fedbias._base.random.probes import Probe
+from fedbias._base.validate import Array
+from fedbias._model.round.events import Coins, Uniform
+from fedbias._model.round.flat import FlatRound
+from fedbias._model.round.scenarios import Scenarios
+from fedbias._results.prediction import Prediction
+
+from . import given
+from .refusals import differentiable, differentiating, finite, not_smooth
+
+LARGEST_NONLINEARITY = 0.1  # half of the error that a prediction with no warning may have
+_REFUTES = 8  # standard errors beyond that error, which chance all but never reaches with 8 chains
+
+_RAYS, _COMPARED = 6, 2  # searched for kinks; and compared with differences
+_WORK = 2**18  # numbers that the scenarios along one point of a ray may write
+_SHRINK, _STEPS = 4.0, 8  # of the differences, which span four digits
+# Errors in autograd's terms that no result would show: of the first, and of the second in units of
+# itself and of the first.
+_OF_SLOPE, _OF_BEND, _BEND_OF_SLOPE = 1e-7, 1e-6, 1e-11
+
+# Of `check_jumps`.
+_LINES, _POINTS, _ZOOMS = 8, 17, 8  # each grid spans the two cells around the last one's peak
+_SLOPE = 1e-6  # of the round's range along the line: a slope leaves less in the last two cells
+_JUMP_BLUR = 1e3  # round-offs
+_JUMP = 30  # times those two: a jump that is then no more than they are has moved away
+
+
+def check_round(steady: SteadyState, states: Tensor) -> None:
+    """Refuse a round that is not smooth along the typical displacements `states`."""
+    flat, point, states = steady.flat, steady.point, states[:_RAYS]
+    derivative, noises = differentiable(steady)[1], flat.sample_noise(len(states), Probe.TYPICAL)
+    with differentiating():
+        if (most := max(_WORK // flat.profile.smooth_cost.numbers, 1)) < flat.scenarios.size:
+            flat = flat.averaging(Scenarios.balanced(flat.dynamics, most, Probe.JUMPS))
+            derivative = Autograd(flat, point)
+        first = finite(derivative.state(states) - states + derivative.noise(noises), "derivative")
+        second = finite(second_derivatives(flat, point, states, noises), "second derivative") / 2
+    check_smooth(flat, point, (states, noises), first, second)
+
+
+def check_jumps(flat: FlatRound, point: Tensor) -> None:
+    """Refuse a round that jumps in a uniform number, at a place that follows the state.
+
+    A few draws of that number would miss the jump along a ray, and autograd never sees it.
+    """
+    laws, stream = flat.dynamics.events, Probe.JUMPS.stream(point.device)
+    continuous = {
+        k: v for k, v in laws.items() if isinstance(v, Uniform) and not isinstance(v, Coins)
+    }
+    if not continuous:
+        return
+    states = point + flat.length(point) * flat.random(_LINES, Probe.TYPICAL)
+    noises = flat.sample_noise(_LINES, Probe.JUMPS)
+    weights, lines = flat.random(1, Probe.JUMPS)[0], torch.arange(_LINES, device=point.device)
+    grid = torch.linspace(0, 1, _POINTS, dtype=point.dtype, device=point.device)
+    drawn = {name: law.draw(stream, (_LINES,)) for name, law in laws.items()}
+
+    def along(name: str, end: Tensor, t: Tensor, u: Tensor, e: Tensor) -> Tensor:
+        """Evaluate the round at the places `t`, (lines, points), between `drawn` and `end`."""
+        rows = lines.repeat_interleave(t.shape[1])
+        events = {key: value[rows] for key, value in drawn.items()}
+        events[name] = events[name].lerp(end[rows], t.reshape(-1, *[1] * (end.ndim - 1)))
+        return (given.rows(flat, u[rows], e[rows], events) @ weights).reshape(t.shape)
+
+    here, moved = (states, noises), (states.roll(1, 0), noises.roll(1, 0))
+    for name, law in continuous.items():
+        # Half of the lines take every number to an end of its range, past any rare threshold.
+        end = torch.cat([law.extremes(stream)[: _LINES // 2], law.draw(stream, (_LINES // 2,))])
+        ends = grid[[0, -1]].expand(_LINES, -1)
+        whole = along(name, end, grid.expand(_LINES, -1), *here)
+        for _ in range(_ZOOMS):
+            t = ends[:, :1].lerp(ends[:, 1:], grid)
+            peak = along(name, end, t, *here).diff(n=2).abs().argmax(1, keepdim=True)
+            ends = t.gather(1, torch.cat([peak, peak + 2], 1))
+        jump, left = (along(name, end, ends, *at).diff().abs()[:, 0] for at in (here, moved))
+        blur = _JUMP_BLUR * flat.round_off(point) * flat.size**0.5
+        least = _SLOPE * (whole.amax(1) - whole.amin(1)) + blur
+        if ((jump > _JUMP * least) & (left <= least)).any():
+            raise not_smooth(
+                "the round jumps as the state moves, which no derivative shows (stochastic "
+                "rounding does this, and so does a chance that depends on the state)"
+            )
+
+
+def check_smooth(
+    flat: FlatRound, point: Tensor, probes: tuple[Tensor, Tensor], first: Tensor, second: Tensor
+) -> None:
+    """Refuse a round that has a kink along `probes`, or whose autograd terms are not its own.
+
+    Args:
+        flat: The round.
+        point: Where it is expanded.
+        probes: Rows of displacements of the state, and of the noise.
+        first: Autograd's first-order term of Φ(z) − z for each probe.
+        second: Its second-order term.
+    """
+    states, noises = probes
+    if has_kink(flat, point, states[:_RAYS], noises[:_RAYS]):
+        raise not_smooth(
+            "the round has a kink or a jump within reach of the noise (clipping, a sign or "
+            "rounding does this)"
+        )
+    steps = _SHRINK ** -torch.arange(_STEPS, dtype=point.dtype, device=point.device)[:, None]
+    centre, blur = flat.single(point), flat.round_off(point) * flat.size**0.5 / steps[:, 0]
+    for state, noise, slope, bend in zip(states[:_COMPARED], noises, first, second, strict=False):
+        up, down = (flat(point + t * state, t * noise) for t in (steps, -steps))
+        errors = ((up - down) / (2 * steps) - state - slope).norm(dim=1)
+        if not converges(errors, blur, _OF_SLOPE * float(slope.norm())):
+            raise not_smooth("autograd's derivative in the noise disagrees with finite differences")
+        errors = (((up + down) / 2 - centre) / steps**2 - bend).norm(dim=1)
+        negligible = float(_OF_BEND * bend.norm() + _BEND_OF_SLOPE * slope.norm())
+        if not converges(errors, blur / steps[:, 0], negligible):
+            raise not_smooth(
+                "autograd's second derivative of the round disagrees with finite differences "
+                "(detach, or a kink at the fixed point, does this)"
+            )
+
+
+def stands(prediction: Prediction, bias: Array, stderr: Array) -> bool:
+    """Say whether a prediction comes with no warning, and a measured `bias` does not refute it."""
+    shift, deviation = abs(prediction.noise_shift), np.sqrt(prediction.variance.clip(min=0))
+    relative = np.divide(shift, deviation, out=0 * shift, where=deviation > 0)
+    # A shift that is small by accident is no more precise than its neighbours.
+    size = np.maximum(shift, deviation * np.sqrt(np.mean(relative**2)))
+    allowed = 2 * LARGEST_NONLINEARITY * size + _REFUTES * stderr + prediction.round_off
+    refuted = (abs(bias - prediction.bias) > allowed).any()
+    return prediction.nonlinearity <= LARGEST_NONLINEARITY and not refuted
+
+
+def warn_if_poor(measure: float) -> None:
+    """Warn if the nonlinearity `measure` is too large for the prediction to be trusted."""
+    if measure > LARGEST_NONLINEARITY:
+        warn(
+            f"The noise is too large for a second-order expansion (nonlinearity {measure:.2g}, "
+            f"above {LARGEST_NONLINEARITY}), so the predicted noise shift may be far off; measure "
+            "the bias with fedbias.run, or lower step_size.",
+            ApproximationWarning,
+        )

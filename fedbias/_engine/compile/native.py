@@ -1,0 +1,218 @@
+"""The kernel for the CPU: generated C++, in which each thread runs whole groups of chains."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import torch
+from torch import Tensor
+
+from fedbias._base.random.picks import using
+from fedbias._base.threads import kernel_threads
+
+from . import toolchain
+from .indexing import Write
+from .lowering import copy_into, lower
+from .picks import NativePickLoops
+from .program import Program
+from .render import render
+from .survey import resident_entries
+from .tracing import Traced
+from .views import STORED_TYPES, UnsupportedError, Value, View
+from .workload import Workload, workload_of
+
+# Chains side by side. 8 fill the widest vector; 16 hide the latency of long formulas too; 4 are
+# all that a matrix product takes at once, and leave more of a large model in cache.
+_FEWEST_LANES, _FEW_LANES, _MANY_LANES = 4, 8, 16
+_ENOUGH_CHAINS = 4 * _MANY_LANES  # for many lanes: with fewer groups, threads would stand idle
+_CACHE = 2**19  # bytes of working memory for many lanes: a small second cache, which must hold it
+_LARGEST_ARENA = 2**30  # bytes for each thread: with more, listing the places alone takes minutes
+_PACKED = (torch.int8, torch.int16, torch.int32)  # noise that goes into lanes a word at a time
+
+_KERNEL = """
+EXPORT int64_t run(char** data, const void** constants, char* __restrict arena, int64_t chains,
+                   int64_t copies, int64_t first, int64_t stop, int64_t* next_group) {{
+const int64_t total = chains * copies;
+for (int64_t base; (base = LANES * __atomic_fetch_add(next_group, 1, __ATOMIC_RELAXED)) < total;) {{
+// Lanes past the end repeat the last chain.
+int64_t row[LANES], chain[LANES], faults[LANES] = {{}};
+for (int64_t l = 0; l < LANES; l++) {{
+    row[l] = base + l < total ? base + l : total - 1;
+    chain[l] = row[l] % chains;
+}}
+{body}
+for (int64_t l = 0; l < LANES; l++) if (faults[l]) return faults[l];
+}}
+return 0;
+}}
+"""
+
+
+class RoundError(IndexError, RuntimeError):
+    """The round did what torch refuses. Torch raises one or the other, by the operation."""
+
+
+def program_of(
+    traced: Traced,
+    state: Sequence[Tensor],
+    noise: Sequence[Tensor],
+    fixed: Sequence[Tensor],
+    seen: Sequence[Tensor],
+) -> Program:
+    """Return the program that takes a group of chains through a block; see `NativeKernel`."""
+    resident = resident_entries(traced.graph.graph, len(state))
+    program = Program()
+    states, noises, fixeds, sums = (
+        [program.allocate(tensor.shape, tensor.dtype) for tensor in group]
+        for group in (state, noise, fixed, seen)
+    )
+    slot = {view: k for k, view in enumerate([*states, *sums, *noises, *fixeds])}
+    for number in resident:
+        states[number].buffer.home, states[number].buffer.read = f"data[{number}]", True
+    carried = [number for number in range(len(states)) if number not in resident]
+
+    def move(function: str, views: Sequence[View], rows: str) -> None:
+        for view in views:
+            buffer, outer = view.buffer, f"({STORED_TYPES[view.dtype]}*)data[{slot[view]}]"
+            program.write(f"{function}({buffer.name}, {outer}, {rows}, {buffer.size});", buffer)
+
+    move("load_lanes", [states[k] for k in carried] + fixeds, "0, row")
+    for view in sums:
+        program.write(f"memset({view.buffer.name}, 0, {view.buffer.bytes});", view.buffer)
+    round_ = program.open_loop("first", "stop").buffer.name
+    for view in noises:
+        view.buffer.packed = view.dtype in _PACKED
+        move(
+            "load_packed" if view.buffer.packed else "load_lanes",
+            [view],
+            f"{round_} * chains, chain",
+        )
+    inputs: list[Value] = [*states, *noises, *fixeds, *traced.constants]
+    outputs = lower(program, traced.graph, inputs, resident.values())
+    for total, value in zip(sums, outputs[len(states) :], strict=True):
+        program.add(total, "{0}", program.view(value), from_zero=False)
+    copy_into(program, [states[k] for k in carried], [outputs[k] for k in carried])
+    program.fence()
+    for write in (output for output in outputs if isinstance(output, Write)):
+        program.put(write.target, write.values, write.accumulate)
+    program.close_loop()
+    move("store_lanes", [states[k] for k in carried] + sums, "row")
+    return program
+
+
+def code_of(program: Program, lanes: int) -> tuple[str, int]:
+    """Return the kernel's function, and the bytes of working memory that a thread must give it."""
+    body, size = render(program, lanes)
+    return _KERNEL.format(body=body), size
+
+
+def _lanes_for(program: Program, work: Workload, chains: int) -> int:
+    """Return how many chains run side by side."""
+    if chains >= _ENOUGH_CHAINS and render(program, _MANY_LANES)[1] <= _CACHE:
+        return _MANY_LANES
+    gains_by_width = chains > _FEWEST_LANES and not work.multiplications
+    return (
+        _FEW_LANES if gains_by_width or render(program, _FEW_LANES)[1] <= _CACHE else _FEWEST_LANES
+    )
+
+
+class NativeKernel:
+    """Runs a block of rounds.
+
+    Args:
+        traced: One chain's round, from (*state, *noise, *fixed) to (*state, *seen).
+        state: One chain's state entries.
+        noise: One chain's random inputs for one round.
+        fixed: What belongs to one chain, and never changes.
+        seen: What one round yields to be summed.
+        chains: How many will run, copies included.
+        choosy: Whether a kernel is wanted only if it is faster than eager rounds.
+
+    Attributes:
+        work: That of one chain's round.
+        library: The file of its code, whose name holds a digest of that.
+
+    Raises:
+        NoGainError: If `choosy`, and it would not be.
+        UnsupportedError: If the generator declines the round.
+        KernelError: If the kernel cannot be built.
+    """
+
+    def __init__(
+        self,
+        traced: Traced,
+        state: Sequence[Tensor],
+        noise: Sequence[Tensor],
+        fixed: Sequence[Tensor],
+        seen: Sequence[Tensor],
+        chains: int,
+        choosy: bool = False,
+    ) -> None:
+        work, program = workload_of(traced.graph), program_of(traced, state, noise, fixed, seen)
+        self._lanes = _lanes_for(program, work, chains)
+        if choosy:
+            work.require_gain(chains, -(-chains // self._lanes) * self._lanes)
+        code, self._arena_bytes = code_of(program, self._lanes)
+        if self._arena_bytes > _LARGEST_ARENA:
+            raise UnsupportedError("a round that is too large to keep for a group of chains")
+        library = toolchain.load(code, self._lanes)
+        self.work, self.library = work, library._name
+        self._run, self._pick_loops = library.run, NativePickLoops()
+        self._run.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 4 + [ctypes.c_void_p]
+        self._run.restype = ctypes.c_int64
+        self._constants, self._checks, self._seen = program.constants, program.checks, seen
+        self._arenas: list[Tensor] = []  # one for each thread
+        self._pool = ThreadPoolExecutor(kernel_threads())  # its threads end with the kernel
+
+    def __call__(
+        self,
+        state: Sequence[Tensor],
+        noise: Sequence[Tensor],
+        fixed: Sequence[Tensor],
+        rounds: range,
+        chores: Sequence[Callable[[], None]],
+        overwrite: bool = False,
+    ) -> list[Tensor]:
+        """Return (*state, *sums). This thread does the `chores` first, and then joins in.
+
+        `state` and `fixed` are (copies, chains, ...), and `noise` is (rounds, chains, ...). With
+        `overwrite`, the state's own tensors may be updated, which spares a copy of them.
+        """
+        copies, chains = state[0].shape[:2]
+        results = [
+            value.contiguous() if overwrite else value.clone(memory_format=torch.contiguous_format)
+            for value in state
+        ]
+        results += [value.new_empty(copies, chains, *value.shape) for value in self._seen]
+        tensors = results + [value.contiguous() for value in (*noise, *fixed)]
+        pointers, next_group = (_pointers(tensors), _pointers(self._constants)), ctypes.c_int64(0)
+
+        def work(arena: Tensor, share: Sequence[Callable[[], None]]) -> None:
+            with using(self._pick_loops):
+                for chore in share:
+                    chore()
+            sizes = chains, copies, rounds.start, rounds.stop
+            if failed := self._run(*pointers, arena.data_ptr(), *sizes, ctypes.byref(next_group)):
+                raise RoundError(f"In the compiled round: {self._checks[failed - 1]}")
+
+        threads = min(kernel_threads(), -(-copies * chains // self._lanes) + bool(chores))
+        if len(rounds) == 1 and not chores and self._arena_bytes <= _CACHE:
+            threads = 1  # waking another takes longer than the round
+        while len(self._arenas) < threads:
+            self._arenas.append(torch.empty(self._arena_bytes, dtype=torch.uint8, device="cpu"))
+        if threads == 1:
+            work(self._arenas[0], chores)
+            return results
+        # Chores on several threads would mostly wait for the interpreter's lock.
+        helpers = [self._pool.submit(work, arena, ()) for arena in self._arenas[1:threads]]
+        try:
+            work(self._arenas[0], chores)
+        finally:
+            wait(helpers)
+        for helper in helpers:
+            helper.result()
+        return results
+
+
+def _pointers(tensors: Sequence[Tensor]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors))

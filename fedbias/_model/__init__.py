@@ -1,0 +1,1 @@
+"""The federation that settings describe, its optimum, and one round of it."""

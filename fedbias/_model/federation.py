@@ -1,0 +1,256 @@
+"""Settings turned into a federation: plugins built, numbers validated, defaults filled in."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbias._base import validate
+from fedbias._base.errors import PluginError, SettingError, SettingTypeError
+from fedbias._base.progress import Progress
+from fedbias._base.settings import Availability, Epochs, FederationSettings, PerClient
+from fedbias._base.validate import Array
+from fedbias._contracts import registry
+from fedbias._contracts.algorithm import Algorithm
+from fedbias._contracts.noise import Noise
+from fedbias._contracts.objective import Objective
+from fedbias._contracts.plugin import digest
+
+from .fitted_noise import epoch_steps, fitted
+from .optimum.search import Optimum, find_optimum
+from .wrapped import label_of, unwrapped
+
+M = TypeVar("M", bound=torch.nn.Module)
+
+# Stands for clients=math.inf: its reciprocal is below round-off.
+INFINITELY_MANY = 2**62
+_MOST_CHANCES_SHOWN = 8
+_DEFAULTS: dict[str, Any] = {"noise": "rademacher", "clients": 32, "local_steps": 2}
+
+
+@dataclass(frozen=True)
+class Federation:
+    """An algorithm, an objective and a noise model, on a number of clients."""
+
+    algorithm: Algorithm
+    objective: Objective
+    noise: Noise
+    clients: int
+    steps: int | PerClient
+    participation: int | Availability | None  # whose chances are an array, () or (clients,)
+    sampling: str
+    device: torch.device
+    fixed_clients: bool  # whether a plugin or `steps` allows no other number of clients
+    start: Tensor | None = None
+    given_optimum: Tensor | None = None
+    progress: bool | None = None  # whether a long set-up shows its progress; None on a terminal
+
+    @property
+    def local_steps(self) -> int:
+        """The largest number of local steps."""
+        return self.steps if isinstance(self.steps, int) else max(self.steps.steps)
+
+    def optimum(self) -> Optimum:
+        """Find the root of the mean gradient, unless it was given."""
+        with Progress(self.progress) as bar:
+            return find_optimum(
+                self.objective, self.device, self.start, self.given_optimum, bar.show
+            )
+
+    def point(self, name: str, value: object) -> Tensor:
+        """Read a number or a (dim,) array as a point."""
+        dim, array = self.objective.dim, validate.array(name, value)
+        if array.shape not in ((), (dim,)):
+            raise SettingError(
+                f"{name} must be a number or have shape ({dim},), not {array.shape}."
+            )
+        return torch.from_numpy(array).to(self.device).expand(dim).clone()
+
+    def coordinates(self) -> tuple[str, ...]:
+        """Return a name for each coordinate."""
+        objective = self.objective
+        if objective.coordinates is not None:
+            return tuple(map(str, objective.coordinates))
+        return ("x",) if objective.dim == 1 else tuple(f"x{i}" for i in range(objective.dim))
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings as plain values."""
+        given = {} if self.given_optimum is None else {"optimum": self.given_optimum.tolist()}
+        return {
+            "algorithm": registry.label(self.algorithm),
+            "objective": registry.label(self.objective),
+            "noise": label_of(self.noise),
+            "clients": math.inf if self.clients == INFINITELY_MANY else self.clients,
+            "local_steps": self.steps if isinstance(self.steps, int) else list(self.steps.steps),
+            "participation": _described(self.participation),
+            "sampling": self.sampling,
+            "device": str(self.device),
+        } | given
+
+
+def resolve(settings: FederationSettings, *, allow_infinite: bool = False) -> Federation:
+    """Build and validate the federation that `settings` describe."""
+    device = _device(settings.device)
+    algorithm = _prepared(registry.resolve("algorithm", settings.algorithm), device)
+    objective = _prepared(registry.resolve("objective", settings.objective), device)
+
+    def chosen(name: str) -> Any:
+        value = getattr(settings, name)
+        return (_DEFAULTS | dict(objective.defaults))[name] if value is None else value
+
+    noise = _prepared(unwrapped(registry.resolve("noise", chosen("noise"))), device)
+    given = chosen("local_steps")
+    steps = epoch_steps(given, objective, noise) if isinstance(given, Epochs) else _steps(given)
+    chances = _chances(settings.participation)
+    demands = {
+        "the objective has": objective.clients,
+        "the algorithm is made for": algorithm.clients,
+        "the noise has": noise.clients,
+        "local_steps lists": None if isinstance(steps, int) else len(steps.steps),
+        "Availability lists": len(chances) if chances is not None and chances.ndim else None,
+    }
+    fixed = {source: count for source, count in demands.items() if count is not None}
+    wanted = chosen("clients") if settings.clients is not None or not fixed else None
+    clients = _clients(wanted, fixed, allow_infinite)
+    if isinstance(steps, PerClient) and len(set(steps.steps)) == 1:
+        steps = steps.steps[0]
+    sampling = validate.choice("sampling", settings.sampling, ("uniform", "weighted"))
+    participation: int | Availability | None
+    if chances is None:
+        participation = _participation(settings.participation, sampling, clients, objective)
+    elif sampling == "weighted":
+        raise SettingError("sampling='weighted' draws a number of clients; Availability does not.")
+    elif (
+        objective.weights is not None and not (chances * objective.weights.numpy(force=True)).any()
+    ):
+        raise SettingError("Availability gives a chance only to clients whose weight is 0.")
+    else:
+        participation = None if (chances == 1).all() else Availability(chances)
+    _check_support(algorithm, isinstance(steps, PerClient), participation is not None)
+    most = steps if isinstance(steps, int) else max(steps.steps)
+    noise = fitted(noise, algorithm, objective, clients, most, device)
+    federation = Federation(
+        algorithm, objective, noise, clients, steps, participation, sampling, device, bool(fixed)
+    )
+    start, optimum = (
+        None if (value := getattr(settings, name)) is None else federation.point(name, value)
+        for name in ("start", "optimum")
+    )
+    shown = getattr(settings, "progress", None)
+    return dataclasses.replace(federation, start=start, given_optimum=optimum, progress=shown)
+
+
+def _device(given: object) -> torch.device:
+    if not isinstance(given, str | torch.device):
+        raise SettingTypeError(f"device must be a name such as 'cpu' or 'cuda', not {given!r}.")
+    try:
+        probe = torch.zeros(1, dtype=torch.float64, device=given)
+        probe.cpu()
+    except Exception as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise SettingError(f"device {str(given)!r} cannot be used here: {reason}.") from error
+    return probe.device
+
+
+def _prepared(plugin: M, device: torch.device) -> M:
+    """Return `plugin` in float64 on `device`, leaving the caller's instance as it is."""
+    if not hasattr(plugin, "_buffers"):
+        raise PluginError(f"{type(plugin).__name__}.__init__ must call super().__init__() first.")
+    tensors = itertools.chain(plugin.parameters(), plugin.buffers())
+    if all(
+        t.device == device and (t.dtype == torch.float64 or not t.is_floating_point())
+        for t in tensors
+    ):
+        return plugin
+    return copy.deepcopy(plugin).to(device, torch.float64)
+
+
+def _clients(wanted: object, fixed: dict[str, int], allow_infinite: bool) -> int:
+    claims = [(f"{source} {count} clients", count) for source, count in fixed.items()]
+    if allow_infinite and isinstance(wanted, float) and wanted == math.inf:
+        claims.insert(0, ("clients=inf", INFINITELY_MANY))
+    elif wanted is not None:
+        claims.insert(0, (f"clients={wanted}", validate.count("clients", wanted)))
+    for claim, count in claims[1:]:
+        if count != claims[0][1]:
+            raise SettingError(f"The numbers of clients disagree: {claims[0][0]}, but {claim}.")
+    return claims[0][1]
+
+
+def _steps(given: object) -> int | PerClient:
+    if isinstance(given, list | tuple):
+        raise SettingTypeError(
+            f"local_steps must be a number or fedbias.PerClient(...), not {given!r}."
+        )
+    if not isinstance(given, PerClient):
+        return validate.count("local_steps", given)
+    if not given.steps:
+        raise SettingError("PerClient needs one number of local steps for each client.")
+    return PerClient(*(validate.count("Each of local_steps", count) for count in given.steps))
+
+
+def _chances(given: object) -> Array | None:
+    if not isinstance(given, Availability):
+        return None
+    if hasattr(given.chances, "keys"):
+        raise SettingTypeError(
+            "Availability takes its chances in the clients' order, without labels."
+        )
+    chances = validate.array("Availability's chances", given.chances)
+    if chances.ndim > 1 or not chances.size:
+        raise SettingError("Availability takes one chance, or one for each client.")
+    if wrong := [p for p in chances.flat if not 0 <= p <= 1]:
+        raise SettingError(f"Availability's chances must be from 0 to 1, not {wrong[0]:g}.")
+    if not chances.any():
+        raise SettingError("Availability's chances are all 0, so no client would ever come.")
+    return chances
+
+
+def _described(participation: int | Availability | None) -> int | str | None:
+    if not isinstance(participation, Availability):
+        return participation
+    chances = np.asarray(participation.chances)
+    shown = chances.tolist() if chances.size <= _MOST_CHANCES_SHOWN else f"<{digest(chances)[:8]}>"
+    return f"Availability({shown})"
+
+
+def _participation(given: object, sampling: str, clients: int, objective: Objective) -> int | None:
+    if given is None:
+        if sampling == "weighted":
+            raise SettingError("sampling='weighted' needs participation, the number to draw.")
+        return None
+    if isinstance(given, float) and 0 < given < 1:
+        raise SettingError(
+            f"participation must be a whole number of clients, not {given}. The chance that each "
+            f"one comes is fedbias.Availability({given}), or --availability on the command line."
+        )
+    count = validate.count("participation", given)
+    if count > clients:
+        raise SettingError(f"participation must be between 1 and clients={clients}, not {count}.")
+    if sampling == "weighted":
+        return count
+    if objective.weights is not None and int((objective.weights == 0).sum()) >= count:
+        raise SettingError(
+            f"Uniform sampling could draw {count} clients whose weights are all zero; "
+            "drop those clients, or use sampling='weighted'."
+        )
+    return None if count == clients else count
+
+
+def _check_support(algorithm: Algorithm, unequal: bool, partial: bool) -> None:
+    validate.count("extra_draws", algorithm.extra_draws, minimum=0)
+    for asked, feature, flag in (
+        (unequal, "unequal local steps", "supports_unequal_steps"),
+        (partial, "partial participation", "supports_partial_participation"),
+    ):
+        if asked and not getattr(algorithm, flag):
+            raise SettingError(
+                f"{type(algorithm).__name__} does not support {feature}; "
+                f"an algorithm that is right under it sets {flag} = True."
+            )

@@ -1,0 +1,1 @@
+"""The root of the clients' mean gradient, and the objective's scales around it."""

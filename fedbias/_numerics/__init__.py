@@ -1,0 +1,1 @@
+"""Linear operators, Krylov solves, derivatives and round-off, apart from any federation."""

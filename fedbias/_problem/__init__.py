@@ -1,1 +1,0 @@
-"""The federation that settings describe, and its optimum."""

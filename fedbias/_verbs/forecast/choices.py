@@ -1,0 +1,111 @@
+"""The choices that `tune` is given, expanded from their lists and validated."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.settings import Epochs, ForecastSettings, check_names
+from fedbias._model.federation import Federation, resolve
+from fedbias._verbs.sweep.grid import combinations, is_axis, read_rows, seed_of
+
+from .request import Request, read_request
+from .search import COMPLETED, MISSED, REACHED, Trial
+
+# What may differ between choices. The rest poses the question, which all must share.
+_OF_THE_METHOD = ("algorithm", "noise", "clients", "local_steps", "participation", "sampling")
+_CHOICES = (*_OF_THE_METHOD, "step_size", "tail", "method", "orders", "ratio")
+_NAMES = [item.name for item in dataclasses.fields(ForecastSettings)]
+
+
+@dataclass(eq=False)
+class Choice:
+    """One combination of the listed settings, and what has been tried of it.
+
+    Attributes:
+        given: Its settings as the caller wrote them.
+        settings: With plugin instances in place of names, and the search's own seed.
+        described: As plain values.
+        bracketed: Whether its best step size has worse ones on both sides.
+    """
+
+    given: dict[str, Any]
+    settings: ForecastSettings
+    federation: Federation
+    request: Request
+    described: dict[str, Any]
+    trials: list[Trial] = field(default_factory=list)
+    bracketed: bool = True
+    _replay: Trial | None = None
+
+    @property
+    def best(self) -> Trial:
+        """The trial that ranks first, or its replay: the others were ranked on the same luck."""
+        return self._replay or min(self.trials, key=rank)
+
+    def replay(self, trial: Trial) -> None:
+        """Put in the best trial's place a more exact one of the same step size."""
+        self.trials[self.trials.index(self.best)] = trial
+        self._replay = trial if trial.status in (COMPLETED, REACHED) else None
+
+    def overrule(self, status: str, message: str) -> None:
+        """Record that the best trial did not hold on other noise."""
+        self.replay(dataclasses.replace(self.best, status=status, message=message))
+
+
+def rank(trial: Trial) -> tuple[float, ...]:
+    """Order trials: by rounds if they reach a target, else by error; of equals, the cheapest."""
+    if trial.status not in (REACHED, MISSED, COMPLETED):
+        return (2,)
+    rows = trial.numbers["rows"]
+    work = rows if rows >= 0 else trial.numbers["gradients"]  # rows may be NaN
+    if trial.status == REACHED:
+        return 0, trial.numbers["rounds"], work, trial.score
+    return 1, trial.score if trial.status == COMPLETED else trial.error[0], work
+
+
+def expand_choices(
+    listed: Iterable[Mapping[str, Any]] | None, shared: Mapping[str, Any]
+) -> list[Choice]:
+    """Return each combination of the lists in `shared`, for each of `listed`."""
+    check_names("tune", shared, [*_NAMES, "target", "target_se", "settings", "executor"])
+    rows = read_rows("tune", listed, shared, _NAMES)
+    fixed = [name for name in _NAMES if name not in _CHOICES]
+    for name in fixed:
+        if any(name in row for row in rows) or is_axis(name, shared.get(name)):
+            raise SettingError(
+                f"{name} must be the same for all that tune compares; give one value, or call "
+                "tune once for each."
+            )
+    choices: list[Choice] = []
+    for given in (dict(each) for row in rows for each in combinations({**shared, **row})):
+        built: dict[str, Any] = {"objective": choices[0].federation.objective} if choices else {}
+        choices.append(_choice(given, ForecastSettings(**given | built)))
+    # A cure that has nothing to cure repeats the choice without it.
+    unique: dict[object, Choice] = {}
+    for choice in choices:
+        same = [id(choice.given.get(kind)) for kind in ("algorithm", "noise")]
+        key = repr((same, choice.described, choice.settings.step_size, choice.request.tail))
+        unique.setdefault(key, choice)
+    return list(unique.values())
+
+
+def _choice(given: dict[str, Any], settings: ForecastSettings) -> Choice:
+    federation = resolve(settings)
+    request = read_request(settings, federation)
+    step_size = settings.step_size
+    concrete = dataclasses.replace(
+        settings,
+        algorithm=federation.algorithm,
+        objective=federation.objective,
+        noise=federation.noise,
+        step_size=None if step_size is None else validate.positive("step_size", step_size),
+        seed=seed_of(request.seed, {"for": "the search"}),
+        progress=False,
+    )
+    described = {k: v for k, v in federation.describe().items() if k in _OF_THE_METHOD}
+    if isinstance(settings.local_steps, Epochs):
+        described["local_steps"] = repr(settings.local_steps)
+    return Choice(given, concrete, federation, request, described | request.correction.describe())

@@ -1,0 +1,90 @@
+"""What the caller asks of a forecast, validated before any long work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.settings import ForecastSettings
+from fedbias._engine.stepper import read_compile
+from fedbias._model.federation import Federation
+from fedbias._model.halved import is_silent
+from fedbias._verbs.debias.cures import Cure
+from fedbias._verbs.series.richardson import check_orders
+
+NONE, JACKKNIFE, RICHARDSON = "none", "jackknife", "richardson"
+
+# A run's rounds, and how many of its last iterates are averaged.
+Length = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A cure, and the ratio of its step sizes."""
+
+    cure: Cure
+    ratio: float
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings as plain values."""
+        levels = {"orders": list(self.cure.orders), "ratio": self.ratio} if self.cure.orders else {}
+        return {"method": NONE if self.cure == Cure() else self.cure.method} | levels
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings of `ForecastSettings` that are not the problem's. None leaves one open."""
+
+    correction: Correction
+    rounds: int | None
+    tail: int | None
+    chains: int | None
+    seed: int
+    compile: bool | None
+    parts: bool
+    progress: bool | None
+
+    def length(self, rounds: int) -> Length:
+        """Return the length of a run that stops after `rounds`."""
+        return rounds, max(1, rounds // 2) if self.tail is None else self.tail
+
+
+def read_request(settings: ForecastSettings, federation: Federation) -> Request:
+    """Validate the settings."""
+
+    def optional(name: str, check: Any, *limits: int) -> Any:
+        value = getattr(settings, name)
+        return None if value is None else check(name, value, *limits)
+
+    rounds, tail = optional("rounds", validate.count), optional("tail", validate.count)
+    if rounds and tail and tail > rounds:
+        raise SettingError(
+            f"tail={tail} is longer than the run, which has rounds={rounds}; give a tail from 1, "
+            f"the last iterate, to {rounds}."
+        )
+    return Request(
+        correction=_correction(settings, federation),
+        rounds=rounds,
+        tail=tail,
+        chains=optional("chains", validate.count, 2),
+        seed=validate.count("seed", settings.seed, 0),
+        compile=read_compile(settings.compile),
+        parts=validate.flag("parts", settings.parts),
+        progress=optional("progress", validate.flag),
+    )
+
+
+def _correction(settings: ForecastSettings, federation: Federation) -> Correction:
+    orders = () if settings.orders is None else check_orders(settings.orders)
+    implied = RICHARDSON if orders else NONE
+    given = implied if settings.method is None else settings.method
+    method = validate.choice("method", given, (NONE, JACKKNIFE, RICHARDSON))
+    if method == NONE and orders:
+        raise SettingError("orders belongs to a cure, and method='none' asks for none.")
+    orders = orders or ((1,) if method == RICHARDSON else ())
+    ratio = validate.positive("ratio", settings.ratio)
+    if ratio == 1:
+        raise SettingError("ratio must not be 1, which would repeat the step size.")
+    # Without noise the halves are the whole, so a list of choices may pair it with the jackknife.
+    noise = federation.noise, federation.objective, federation.device
+    return Correction(Cure(orders, method == JACKKNIFE and not is_silent(*noise)), ratio)

@@ -1,0 +1,61 @@
+"""Recognising the job that a checkpoint belongs to."""
+
+import hashlib
+import itertools
+
+import numpy as np
+import torch
+
+from fedbias._base.random import stream
+from fedbias._base.random.probes import Probe
+from fedbias._base.storage.record import plain
+from fedbias._base.storage.store import Snapshot, Store
+from fedbias._contracts.plugin import digest
+from fedbias._contracts.registry import CONTRACTS, abridged
+from fedbias._model.federation import Federation
+from fedbias._model.round.dynamics import Dynamics
+from fedbias._model.round.inputs import at
+from fedbias._model.round.preflight import preflight
+
+# The settings in which a call may differ from the one whose checkpoint it resumes.
+EXTENSIBLE = ("rounds", "rtol", "atol", "budget", "compile", "device")
+_SAME = 1e-10  # relative: more than another processor's round-off, and less than any edit
+
+
+def fingerprint(federation: Federation, step_size: float, near: torch.Tensor) -> Snapshot:
+    """Return a hash of the plugins' tensors, and a few outputs of their round `near` a point.
+
+    The outputs show a change in a plugin's code, or in data that a closure holds.
+    """
+    plugins = (federation.algorithm, federation.objective, federation.noise)
+    tensors = itertools.chain(*(itertools.chain(p.parameters(), p.buffers()) for p in plugins))
+    data = hashlib.sha256("".join(map(digest, tensors)).encode()).hexdigest()
+    dynamics, path = Dynamics(federation, step_size), [near]
+    preflight(dynamics, near)
+    inputs = dynamics.probe(Probe.FINGERPRINT, 2)
+    state = dynamics.init(near + Probe.FINGERPRINT.stream(near.device).uniform(near.shape))
+    for index in range(2):
+        state = dynamics.simulate(state, at(inputs, index))
+        path.append(state["x"])
+    gradients = federation.objective(near.expand(federation.clients, -1) + 1).sum(0)
+    prints = {"behaviour": torch.cat(path), "gradients": gradients}
+    arrays = {name: value.nan_to_num(0, 0, 0).cpu().numpy() for name, value in prints.items()}
+    return {"data": data, "generation": stream.GENERATION} | arrays
+
+
+def check_same_job(store: Store, stored: Snapshot, wanted: Snapshot) -> None:
+    """Refuse unless two snapshots agree in "settings", "data" and "behaviour"."""
+    before, now = plain(stored["settings"]), plain(wanted["settings"])
+    if "generation" not in stored:  # written by fedbias 0.1, whose labels show simple options only
+        before |= {kind: now[kind] for kind in CONTRACTS if before[kind] == abridged(now[kind])}
+    if stored["data"] != wanted["data"] and before["objective"] == now["objective"]:
+        raise store.refuse("was made with other data, or other plugin options")
+    for name in now:
+        if before.get(name) != now[name]:
+            raise store.refuse(f"has other settings: {name}={before.get(name)}, not {now[name]}")
+    # Rounds can be compared only on the same draws.
+    same_draws = stored.get("generation", 0) == wanted["generation"]
+    for name in ["behaviour"] * same_draws + ["gradients"] * ("gradients" in stored):
+        old, new = stored[name], wanted[name]
+        if old.shape != new.shape or not np.allclose(old, new, _SAME, _SAME * abs(new).max()):
+            raise store.refuse("was made with other data or plugins, which compute another round")

@@ -1,0 +1,197 @@
+"""One problem inside a measurement: its prediction, if any, and the estimator that suits it."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fedbias._analysis.linearise.smoothness import has_kink
+from fedbias._analysis.predict.effort import LARGEST_WORK, Effort
+from fedbias._analysis.predict.predictor import Draft, draft
+from fedbias._analysis.steady_state.chance import RareEvents
+from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._base.errors import FallbackWarning, NotSmoothError, PluginError, PredictionError, warn
+from fedbias._base.random.probes import Probe
+from fedbias._contracts import registry
+from fedbias._contracts.calls import blaming
+from fedbias._contracts.estimator import Context, Estimator
+from fedbias._results.prediction import Prediction
+
+from .tails import NoiseTails
+
+T = TypeVar("T")
+
+_FAR = 5  # times a typical fluctuation
+_USEFUL = 0.5  # the nonlinearity below which a prediction takes away more variance than it adds
+_PREFERRED, _ALWAYS_VALID = "coupled", "balance"
+_CHEAP_PREDICTION = 4e9  # work
+_CHEAP_WITH_EVENTS = 5e8  # work; such a prediction is only shown, and buys the run no precision
+_CHEAP_GUIDE = 3e10  # work, for each level of an extrapolation
+
+
+class Level:
+    """A linearised problem, and its prediction once that has been asked for."""
+
+    def __init__(self, steady: SteadyState) -> None:
+        self.steady = steady
+        self._draft: Draft | PredictionError | None = None
+        self._allowed = 0.0
+
+    @property
+    def is_drafted(self) -> bool:
+        """Whether the most of a prediction's work has been done."""
+        return isinstance(self._draft, Draft)
+
+    def drafted(self, work: float = LARGEST_WORK) -> Draft:
+        """Begin the exact prediction, or raise `PredictionError` if it takes over `work`."""
+        if not isinstance(self._draft, Draft | NotSmoothError) and work > self._allowed:
+            self._allowed, effort = work, Effort("exact", work=work)
+            try:
+                self._draft = draft(self.steady.problem, False, self._analysed, effort)
+            except PredictionError as error:
+                self._draft = error
+        if isinstance(self._draft, PredictionError):
+            raise self._draft
+        assert self._draft is not None
+        return self._draft
+
+    def cheaply(self, read: Callable[[Draft], T]) -> T | None:
+        """Read something of the prediction, if it exists and takes a few seconds at most."""
+        if self.steady.linearisation is None:
+            return None
+        events = self.steady.flat.dynamics.events
+        try:
+            return read(self.drafted(_CHEAP_WITH_EVENTS if events else _CHEAP_PREDICTION))
+        except PredictionError:
+            return None
+
+    def cheap_prediction(self) -> Prediction | None:
+        """Return the whole prediction, on those terms."""
+        return self.cheaply(lambda found: found.prediction)
+
+    @functools.cached_property
+    def guide(self) -> Prediction | None:
+        """The prediction to choose orders by. With events it may be sampled, and take longer."""
+        steady, cheap = self.steady, self.cheap_prediction()
+        if cheap is not None or not steady.flat.dynamics.events:
+            return cheap
+        try:
+            return draft(
+                steady.problem, False, self._analysed, Effort(work=_CHEAP_GUIDE)
+            ).prediction
+        except PredictionError:
+            return None
+
+    def expansion(self) -> Draft:
+        """Return the prediction that is the exact mean of the copies' second-order term."""
+        if self.steady.flat.dynamics.events:
+            raise PredictionError(
+                "Copies of a chain with scaled noise do not reproduce the predicted shift, because "
+                "sampled clients, coins and masks cannot be scaled; use the balance estimator."
+            )
+        return self.drafted()
+
+    @property
+    def _analysed(self) -> SteadyState | None:
+        return self.steady if self.steady.is_analysed else None
+
+    @functools.cached_property
+    def tails(self) -> NoiseTails:
+        """What is known of the noise's rare values."""
+        return NoiseTails(self.steady.flat.dynamics)
+
+    @functools.cached_property
+    def rare_events(self) -> RareEvents:
+        """What is known of the rare events."""
+        return RareEvents(self.steady.flat, self.steady.point)
+
+    @functools.cached_property
+    def rare_effect(self) -> float:
+        """What one visit to a far kink, if there is one, could add to a chain's sum of x."""
+        steady, flat = self.steady, self.steady.flat
+        if steady.arrival is not None:  # the round is known to be far from smooth
+            return steady.spread * math.sqrt(steady.mixing_time)
+        if 25 * flat.cost.work(25) > _CHEAP_PREDICTION / 10:
+            return 0.0
+        states = _FAR * steady.spread / flat.x_scale.max() * flat.random(6, Probe.FAR_KINKS)
+        kinked = has_kink(flat, steady.point, states, _FAR * flat.sample_noise(6, Probe.FAR_KINKS))
+        return steady.spread * steady.mixing_time**0.5 if kinked else 0.0
+
+    @functools.cached_property
+    def context(self) -> Context:
+        """What estimators are told."""
+        found = self.steady.linearisation if self.steady.fitted is None else None
+        return Context(
+            fixed_point=self.steady.x.cpu().numpy(),
+            symmetric_noise=self.steady.problem.federation.noise.symmetric,
+            round_off=self.steady.round_off,
+            spread=self.steady.spread,
+            noise_shift=lambda: self.expansion().noise_shift,
+            nonlinearity=lambda: self.expansion().rough_nonlinearity,
+            exact_correction=found is not None and found.responder.is_dense,
+        )
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An estimator, the noise factors of its copies on each level, and any warning that is due."""
+
+    estimator: Estimator
+    scales: list[tuple[float, ...]]
+    objection: str = ""
+
+
+def choose(asked: Estimator | None, levels: list[Level], copies_pay: bool) -> Choice:
+    """Return an estimator that is valid on every level. None asks for the best."""
+    if asked is not None:
+        try:
+            return _prepared(asked, levels)
+        except NotSmoothError as error:
+            if asked.fallback is None:
+                raise
+            warn(fallback_message(asked, str(error).split(";")[0]), FallbackWarning)
+            return _prepared(fallback(asked), levels)
+    best = registry.resolve("estimator", _PREFERRED)
+    errors = (level.cheaply(lambda found: found.rough_nonlinearity) for level in levels)
+    # Where the expansion is poor, subtracting it adds variance.
+    useful = copies_pay and all(error is not None and error < _USEFUL for error in errors)
+    return _prepared(best if useful else fallback(best), levels)
+
+
+def choose_again(
+    asked: Estimator | None, levels: list[Level], scales: list[tuple[float, ...]]
+) -> Choice:
+    """Return an estimator for the copies that a checkpoint holds, whatever suits it now."""
+    estimator = asked or registry.resolve("estimator", _PREFERRED)
+    plain = fallback(estimator)
+    if asked is None and all(len(each) == 1 for each in scales):
+        return Choice(plain, scales)
+    reason = "It cannot use the copies of the chains that the checkpoint holds"
+    try:
+        with blaming(estimator, "accepts"):
+            pairs = zip(levels, scales, strict=True)
+            if all(estimator.accepts(level.context, each) for level, each in pairs):
+                return Choice(estimator, scales)
+    except PredictionError as error:
+        reason = str(error).split(";")[0]
+    return Choice(plain, scales, fallback_message(estimator, reason))
+
+
+def fallback(estimator: Estimator) -> Estimator:
+    """Return the estimator that stands in for `estimator`."""
+    return registry.resolve("estimator", estimator.fallback or _ALWAYS_VALID)  # type: ignore[no-any-return]
+
+
+def fallback_message(estimator: Estimator, reason: str) -> str:
+    """Word the replacement of `estimator` by its fallback."""
+    name, used = registry.label(estimator), estimator.fallback or _ALWAYS_VALID
+    return f"The {name} estimator is not valid here, so {used} was used. {reason}."
+
+
+def _prepared(estimator: Estimator, levels: list[Level]) -> Choice:
+    with blaming(estimator, "scales"):
+        scales = [tuple(map(float, estimator.scales(level.context))) for level in levels]
+    if any(each[:1] != (1.0,) for each in scales):
+        raise PluginError(f"{type(estimator).__name__}.scales must start with 1.")
+    return Choice(estimator, scales)

@@ -1,0 +1,261 @@
+"""Running the chains until the estimate is good enough, with checkpoints on the way."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedbias._base.errors import PluginError
+from fedbias._base.interrupts import uninterruptible
+from fedbias._base.progress import Progress
+from fedbias._base.storage.store import Snapshot, Store
+from fedbias._base.validate import Array
+from fedbias._contracts.calls import blaming
+from fedbias._contracts.estimator import Estimator
+from fedbias._engine.stepper import Compiler
+from fedbias._results.result import Diagnostic
+
+from . import diagnostics
+from .chains import Simulation
+from .identity import EXTENSIBLE, check_same_job, fingerprint
+from .level import Level, choose, choose_again, fallback, fallback_message
+from .migration import upgraded
+from .plan import BURN_IN, Plan, Schedule, copies_pay, make_plan
+from .request import Request
+from .span import Estimate, Span, apply, combine, still_window
+from .stopping import Verdict, judge
+
+_NEAR_A_MARK = 1.25  # times the first mark: a shorter run would have halves too unequal to compare
+_RECENT = 4  # segments, which hold four fifths of a run, for the second measure of its variance
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is measured: the levels' biases times `weights`, minus `offset`."""
+
+    levels: list[Level]
+    weights: Array
+    offset: Array
+
+
+class Measurement:
+    """A measurement in progress.
+
+    Attributes:
+        estimator: The one in use, which may be the fallback of the one planned.
+        objection: Why the fallback is in use, or "".
+        verdict: The last judgement, for a run of no fixed length.
+    """
+
+    def __init__(self, target: Target, request: Request, store: Store | None) -> None:
+        self.target, self.request, self._store = target, request, store
+        steadies = [level.steady for level in target.levels]
+        self._identity = {} if store is None else self._describe()
+        stored = None
+        if store is not None and store.snapshot is not None:
+            check_same_job(store, store.snapshot, self._identity)
+            stored = upgraded(store.snapshot, steadies)
+        self.plan = plan = self._plan(stored)
+        self.estimator: Estimator = plan.choice.estimator
+        for level, scales in zip(target.levels, plan.choice.scales, strict=True):
+            apply(self.estimator, still_window(level.context, scales, plan.chains))
+        self.simulation = Simulation(steadies, plan, request)
+        self.objection = plan.choice.objection
+        self.verdict = Verdict(None, "", plan.shortest, 0.0, 0.0)
+        self._dropped = 0  # segments that proved to be burn-in too
+        self._judged = 0  # the rounds at the last mark that the run went on from
+        self._compiler = Compiler(request.compile)
+        self._resumable = True
+        # A run that ends near its first mark needs an earlier one, to have two halves.
+        self._halfway = plan.limit // 2 if plan.limit < _NEAR_A_MARK * next(plan.marks()) else 0
+        # A longer run has no such mark, so it resumes from these chains, at the burn-in's end.
+        self._burnt_in: Snapshot | None = None
+        if store is not None and stored is not None:
+            self._resume(store, stored)
+
+    @property
+    def burn_in(self) -> int:
+        """The rounds that are not averaged."""
+        dropped = self.simulation.tracks[0].segments[: self._dropped]
+        return self.plan.burn_in + int(sum(segment["rounds"] for segment in dropped))
+
+    def run(self) -> None:
+        """Simulate until the run may stop. On Ctrl-C, the checkpoint is written first."""
+        plan = self.plan
+        self._save()
+        try:
+            with Progress(self.request.progress) as progress:
+                for mark in self._marks():
+                    rounds = min(mark, plan.limit)
+                    if rounds < self.simulation.position - plan.burn_in or mark <= self._judged:
+                        continue
+                    self._advance(rounds, rounds == mark, progress)
+                    if rounds == mark:
+                        self.simulation.mark()
+                    with uninterruptible():
+                        if self._may_stop(rounds):
+                            break
+                        self._judged = mark
+        except KeyboardInterrupt:
+            self._save()
+            raise
+        self._save()
+
+    def spans(self) -> list[Span]:
+        """Return each level's rounds since the burn-in; none, if that has not ended."""
+        parts = zip(
+            self.target.levels, self.plan.choice.scales, self.simulation.segments(), strict=True
+        )
+        return [Span(level, scales, segments[self._dropped :]) for level, scales, segments in parts]
+
+    def combined(self, spans: list[Span]) -> Estimate:
+        """Return the estimate of the target."""
+        estimates = [span.estimate(self.estimator) for span in spans]
+        return combine(estimates, self.target.weights, self.target.offset)
+
+    def diagnose(self, span: Span) -> dict[str, Diagnostic]:
+        """Return the checks on one level."""
+        start, steady = self.request.start, span.level.steady
+        gap = 0.0 if start is None else float((start - steady.x).abs().max())
+        return diagnostics.diagnose(
+            span, self.estimator, self.burn_in, self.plan.needed_burn_in, gap
+        )
+
+    def heed_objection(self, spans: list[Span]) -> bool:
+        """Switch to the fallback if the estimator objects to its own answer; say whether it did."""
+        with blaming(self.estimator, "objection"):
+            reasons = [r for span in spans if (r := self.estimator.objection(span.window()))]
+        if reasons and self.estimator.fallback is None:
+            raise PluginError(f"{type(self.estimator).__name__} gives no estimate: {reasons[0]}.")
+        if reasons:
+            self.objection = fallback_message(self.estimator, f"Its check failed: {reasons[0]}")
+            self.estimator = fallback(self.estimator)
+        return bool(reasons)
+
+    def _plan(self, stored: Snapshot | None) -> Plan:
+        levels, request = self.target.levels, self.request
+        steadies = [level.steady for level in levels]
+        if stored is None:
+            pay = request.estimator is None and copies_pay(steadies, request)
+            return make_plan(steadies, choose(request.estimator, levels, pay), request)
+        choice = choose_again(request.estimator, levels, list(map(tuple, stored["scales"])))
+        plan = make_plan(steadies, choice, request, Schedule(**stored["schedule"]))
+        if request.rounds or request.budget:
+            return plan
+        # The default budget may have been larger when the work was done.
+        done = stored["chains"]["position"] - plan.burn_in
+        return dataclasses.replace(plan, limit=max(plan.limit, done))
+
+    def _marks(self) -> Iterator[int]:
+        if self._halfway:
+            yield self._halfway
+        yield from self.plan.marks()
+
+    def _advance(self, rounds: int, is_mark: bool, progress: Progress) -> None:
+        plan, simulation = self.plan, self.simulation
+        stop = plan.burn_in + rounds
+        ahead = self.request.rounds or min(max(self.verdict.rounds_needed, rounds), plan.limit)
+        if simulation.position < stop and self._compiler.due(
+            simulation.saving(plan.burn_in + ahead)
+        ):
+            progress.show("Compiling", simulation.position, plan.burn_in + ahead)
+            simulation.compile(self._compiler)
+        while simulation.position < stop:
+            cut = simulation.next_cut()
+            if simulation.position < plan.burn_in:
+                cut = min(cut, plan.burn_in)
+            elif simulation.position == plan.burn_in and self._halfway and self._store is not None:
+                self._burnt_in = simulation.snapshot()
+            if cut > stop and not is_mark:
+                # A longer run would not cut its sums here, so it must resume from before this.
+                self._save()
+                self._resumable = False
+            simulation.advance(min(cut, stop))
+            activity = "Burning in" if simulation.position < plan.burn_in else "Averaging"
+            progress.show(activity, simulation.position, plan.burn_in + ahead)
+            if self._store is not None and self._store.due:
+                self._save()
+
+    def _may_stop(self, rounds: int) -> bool:
+        plan, last = self.plan, rounds >= self.plan.limit
+        if self.request.rounds is not None or rounds < plan.shortest:
+            return last
+        spans = self.spans()
+        if self.request.burn_in is None and not last and self._drop_transient(spans):
+            return False
+        self.verdict = self._judge(spans, rounds)
+        if self.verdict.status is not None and self.heed_objection(spans):
+            self.verdict = self._judge(spans, rounds)
+        return self.verdict.status is not None
+
+    def _drop_transient(self, spans: list[Span]) -> bool:
+        """Lengthen the burn-in if the chains show that it was too short; say whether they do."""
+        slow = max(map(diagnostics.observed_mixing_time, spans))
+        tests = (diagnostics.halves(span, self.estimator) for span in spans)
+        if 10 * slow > self.burn_in or any(value > limit for value, limit in tests):
+            self._dropped += spans[0].middle()
+            return True
+        return len(spans[0].segments) < 2 or spans[0].rounds < BURN_IN * slow
+
+    def _judge(self, spans: list[Span], rounds: int) -> Verdict:
+        count = len(spans[0].segments)
+        recent = [[s[k : k + 1] for s in spans] for k in range(max(count - _RECENT, 0), count)]
+        variances = [
+            self.combined(part).per_chain.var(0, ddof=1) * part[0].rounds for part in recent
+        ]
+        return judge(
+            estimate=self.combined(spans),
+            reference=spans[0].estimate(self.estimator).bias,
+            variance=np.mean(variances, 0) * rounds / spans[0].rounds,
+            spread=spans[0].level.steady.spread,
+            rounds=rounds,
+            plan=self.plan,
+            request=self.request,
+        )
+
+    def _describe(self) -> Snapshot:
+        steadies, target = [level.steady for level in self.target.levels], self.target
+        settings = steadies[0].problem.describe() | self.request.describe()
+        settings = {name: value for name, value in settings.items() if name not in EXTENSIBLE}
+        settings |= {
+            "device": steadies[0].point.device.type,
+            "step_sizes": [steady.problem.step_size for steady in steadies],
+            "weights": target.weights.round(9).tolist(),
+            "subtracts_prediction": bool(target.offset.any()),
+        }
+        problem = steadies[0].problem
+        prints = fingerprint(problem.federation, problem.step_size, problem.optimum.point)
+        return {"settings": settings} | prints
+
+    def _save(self) -> None:
+        if self._store is not None and self._resumable:
+            progress = {
+                "schedule": {
+                    f.name: getattr(self.plan, f.name) for f in dataclasses.fields(Schedule)
+                },
+                "scales": self.plan.choice.scales,
+                "dropped": self._dropped,
+                "judged": self._judged,
+                "objection": self.objection,
+                "saving": self._compiler.saving,
+                "rounds_needed": self.verdict.rounds_needed,
+                "halfway": self._halfway,
+                "burnt_in": self._burnt_in,
+            }
+            self._store.save(self._identity | progress | {"chains": self.simulation.snapshot()})
+
+    def _resume(self, store: Store, snapshot: Snapshot) -> None:
+        done = snapshot["chains"]["position"] - self.plan.burn_in
+        if done > self.plan.limit:
+            raise store.refuse(f"already holds {done:,} rounds, more than are asked for or allowed")
+        if snapshot["burnt_in"] is not None and snapshot["halfway"] != self._halfway:
+            self.simulation.restore(snapshot["burnt_in"])
+            return
+        self.simulation.restore(snapshot["chains"])
+        self._burnt_in = snapshot["burnt_in"]
+        self._dropped, self._judged = snapshot["dropped"], snapshot["judged"]
+        self._compiler.saving = snapshot["saving"]
+        self.verdict = Verdict(None, "", snapshot["rounds_needed"], 0.0, 0.0)
+        if snapshot["objection"] and not self.objection:
+            self.objection, self.estimator = snapshot["objection"], fallback(self.estimator)

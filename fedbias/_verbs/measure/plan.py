@@ -1,0 +1,174 @@
+"""How many chains and rounds a measurement takes, decided by counted work and never by a clock."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._analysis.steady_state.reach import unexplained_share
+from fedbias._base import memory
+from fedbias._base.errors import SettingError
+from fedbias._engine.stepper import block_length, simulated_cost
+from fedbias._model.round.preflight import Profile
+
+from .level import Choice
+from .request import Request
+
+BURN_IN = 15  # mixing times; e⁻¹⁵ of the start is below any standard error that a run can reach
+_FIRST_MARK = 10  # mixing times; over fewer, a chain's average is far from normal
+_MARK_RATIO = 1.5  # so a run overshoots what it needs by a half at most
+_SHORTEST = 2  # the mark before which a run does not stop, having too few segments to compare
+_QUICK_SECONDS = 1.0  # by the cost model: a wait that nobody notices
+
+# Work, of which 1e9 takes about a second uncompiled.
+_CHEAP = 4e9
+_DEFAULT_BUDGET = 1e11
+_LONGEST_UNASKED = 2e12
+_PATIENCE = 1 / 5  # of the default budget, after which the default tolerance is at its loosest
+_LEAST_BUDGET = 3  # shortest runs, so that a slow problem still gets a few marks
+# Copies that cost less than so many plain rounds may take this share of the default budget for
+# their shortest run. Dearer ones must be cheap outright, and gain so many times what they cost,
+# since a prediction has to be paid for too.
+_SLIGHTLY_DEARER, _SHARE_IF_SO, _CLEAR_GAIN = 6, 0.25, 2
+_COPIES = 4  # with scaled noise, at most, that the default estimator runs
+
+_FEWEST_CHAINS, _USUAL_CHAINS = 8, (16, 256)
+_FULL_OPERATION = 4096  # numbers, at which an operation's arithmetic outweighs calling it
+_LARGE_ROUND, _ALL_CHAINS = 1e6, 1e7  # numbers written: by one chain's round, and by all
+_STATES_HELD, _TEMPORARIES_HELD, _TOTALS_HELD = 6, 10, 3  # at once, by each chain
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The choices that a job's stored work depends on, so a checkpoint keeps them.
+
+    Rounds are counted after the burn-in.
+    """
+
+    chains: int
+    burn_in: int
+    block: int  # the rounds whose inputs are drawn at once
+    first_mark: float
+    mark_ratio: float
+    shortest: int
+
+    def marks(self) -> Iterator[int]:
+        """Yield the rounds at which sums are closed and the run is judged.
+
+        They do not depend on the tolerance or the length, so that a run can be extended.
+        """
+        return (math.ceil(self.first_mark * self.mark_ratio**k) for k in itertools.count())
+
+
+@dataclass(frozen=True)
+class Plan(Schedule):
+    """A schedule, with what each call decides anew."""
+
+    choice: Choice
+    needed_burn_in: int
+    patience: tuple[float, float]  # the rounds after which the default tolerance is relaxed
+    limit: int  # rounds
+    gradients: float  # per round, over all chains, copies and levels
+
+
+def copies_pay(steadies: list[SteadyState], request: Request) -> bool:
+    """Say whether copies of the chains with scaled noise are worth their work, and a prediction.
+
+    The tolerance has no say in this, so that a run can be extended.
+    """
+    if any(f.linearisation is None or f.dynamics.events or f.fitted for f in steadies):
+        return False
+    profile, (burn_in, _, shortest) = steadies[0].profile, _lengths(steadies)
+    chains = request.chains or default_chains(profile)
+    work = profile.smooth_cost.work(chains * _COPIES)
+    total, dearer = len(steadies) * work * (burn_in + shortest), work / profile.cost.work(chains)
+    if dearer < _SLIGHTLY_DEARER:
+        return total <= _SHARE_IF_SO * _DEFAULT_BUDGET
+    # The second order takes away about as large a share of the variance as the first did.
+    return total <= _CHEAP and all(
+        unexplained_share(f) * _CLEAR_GAIN * dearer < 1 for f in steadies
+    )
+
+
+def make_plan(
+    steadies: list[SteadyState], choice: Choice, request: Request, kept: Schedule | None = None
+) -> Plan:
+    """Plan a measurement, or go on with the schedule `kept`."""
+    profile, (needed, first_mark, shortest) = steadies[0].profile, _lengths(steadies)
+    chains = kept.chains if kept else request.chains or default_chains(profile)
+    copies = sum(map(len, choice.scales))
+    _check_memory(steadies[0], chains, copies, choice)
+    gradients = profile.gradients * chains * copies
+    per_round = sum(simulated_cost(profile, s).work(chains * len(s)) for s in choice.scales)
+    if kept is None and (request.rounds is None or request.burn_in is None):
+        least = (needed if request.burn_in is None else 0) + (request.rounds or shortest)
+        _check_reach(steadies, request, needed if request.rounds else least, per_round, gradients)
+    needed += max(steady.approach or 0 for steady in steadies)
+    burn_in = needed if request.burn_in is None else request.burn_in
+    block = block_length(profile, chains)
+    schedule = kept or Schedule(chains, burn_in, block, first_mark, _MARK_RATIO, shortest)
+    burn_in, shortest = schedule.burn_in, schedule.shortest
+    default = max(_DEFAULT_BUDGET / per_round, _LEAST_BUDGET * (burn_in + shortest))
+    allowed = default if request.budget is None else request.budget / gradients
+    seconds = sum(simulated_cost(profile, s).seconds(chains * len(s)) for s in choice.scales)
+    waits = _QUICK_SECONDS / seconds, _PATIENCE * _DEFAULT_BUDGET / per_round
+    return Plan(
+        **vars(schedule),
+        choice=choice,
+        needed_burn_in=needed,
+        patience=(waits[0] - burn_in, waits[1] - burn_in),
+        limit=request.rounds or max(int(allowed) - burn_in, shortest),
+        gradients=gradients,
+    )
+
+
+def default_chains(profile: Profile) -> int:
+    """Return enough chains that arithmetic, and not the calling of operations, takes the time."""
+    cost = profile.cost
+    if not cost.batched or cost.numbers > _LARGE_ROUND:
+        return _FEWEST_CHAINS
+    per_operation = cost.numbers / max(cost.operations, 1)
+    wanted = min(_FULL_OPERATION / per_operation, _ALL_CHAINS / (cost.numbers + profile.carried))
+    return int(min(max(2 ** round(math.log2(wanted)), _USUAL_CHAINS[0]), _USUAL_CHAINS[1]))
+
+
+def _lengths(steadies: list[SteadyState]) -> tuple[int, float, int]:
+    """Return the burn-in from the fixed point, the first mark and the shortest run."""
+    mixing_time = max(steady.mixing_time for steady in steadies)
+    arrival, first_mark = max(f.arrival or 0 for f in steadies), _FIRST_MARK * mixing_time
+    shortest = math.ceil(first_mark * _MARK_RATIO**_SHORTEST)
+    return arrival + math.ceil(BURN_IN * mixing_time), first_mark, shortest
+
+
+def _check_reach(
+    steadies: list[SteadyState], request: Request, rounds: int, work: float, gradients: float
+) -> None:
+    """Refuse a problem whose shortest meaningful run, of `rounds`, exceeds the budget."""
+    allowed = _LONGEST_UNASKED / work
+    if request.budget is not None:
+        allowed = max(request.budget / gradients, _CHEAP / work)
+    if rounds > allowed:
+        slowest = max(steadies, key=lambda steady: steady.mixing_time)
+        allow = (
+            "give burn_in" if request.rounds else f"allow budget={1.05 * rounds * gradients:.2g}"
+        )
+        raise SettingError(
+            f"The iterates would not mix within the budget: the mixing time is "
+            f"{slowest.mixing_time:,.0f} rounds, so the shortest run takes "
+            f"{rounds * gradients:.1e} gradients; raise step_size, "
+            f"{slowest.problem.federation.objective.advice}, or {allow}."
+        )
+
+
+def _check_memory(steady: SteadyState, chains: int, copies: int, choice: Choice) -> None:
+    flat = steady.flat
+    widest = max(simulated_cost(steady.profile, scales).widest for scales in choice.scales)
+    numbers = copies * (_STATES_HELD * flat.size + _TEMPORARIES_HELD * widest)
+    numbers += _TOTALS_HELD * flat.noise_size * (steady.dynamics is flat.dynamics)
+    memory.require(
+        flat.dynamics.device,
+        chains * (8.0 * numbers + 2 * steady.profile.draw_bytes),
+        f"A run of {chains:,} chains with {flat.problem.federation.clients:,} clients",
+        "use fewer chains or clients",
+    )

@@ -1,0 +1,144 @@
+"""The settings of a sweep: expanded from its axes, validated, and each given its own seed."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from fedbias._base.errors import SettingError, SettingTypeError
+from fedbias._base.settings import DebiasSettings, Epochs, RunSettings, check_names
+from fedbias._base.storage.record import plain
+from fedbias._model.federation import Federation, resolve
+from fedbias._model.problem import declared_step_size
+from fedbias._verbs.debias.debias import read_correction
+from fedbias._verbs.measure.identity import EXTENSIBLE
+from fedbias._verbs.measure.request import read_request
+
+PER_SWEEP = ("checkpoint", "checkpoint_seconds", "progress")
+VECTORS = ("start", "optimum", "orders")  # for which a flat list is one value
+_RUN = [item.name for item in dataclasses.fields(RunSettings)]
+_CORRECTION = [item.name for item in dataclasses.fields(DebiasSettings) if item.name not in _RUN]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One setting of a sweep.
+
+    Attributes:
+        settings: With plugin instances in place of names, which a worker might not know.
+        federation: What they resolve to.
+        described: The settings as plain values, with the seed that the caller gave.
+        debiased: Whether a corrected estimate is wanted too.
+    """
+
+    settings: DebiasSettings
+    federation: Federation
+    described: dict[str, Any]
+    debiased: bool
+
+    @property
+    def job(self) -> dict[str, Any]:
+        """The settings that no resumed call may change."""
+        return {name: value for name, value in self.described.items() if name not in EXTENSIBLE}
+
+    def with_seed(self, seed: int) -> "Point":
+        """Return this point, to be run on other noise."""
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, seed=seed))
+
+
+def expand_grid(
+    listed: Iterable[Mapping[str, Any]] | None, shared: Mapping[str, Any], debias: bool
+) -> tuple[list[Point], list[str]]:
+    """Return a sweep's points, and the names of the settings that the caller varies."""
+    known = [name for name in _RUN + _CORRECTION if name not in PER_SWEEP]
+    check_names("sweep", shared, [*known, *PER_SWEEP, "settings", "executor", "debias"])
+    rows = read_rows("sweep", listed, shared, known)
+    shared = {name: value for name, value in shared.items() if name not in PER_SWEEP}
+    chosen = [dict(c) for row in rows for c in combinations({**shared, **row})]
+    debias = debias or any(name in values for values in chosen for name in _CORRECTION)
+    points = [_point(DebiasSettings(**values), debias) for values in chosen]
+    names = dict.fromkeys(name for point in points for name in point.described)
+    varied = [k for k in names if len({repr(p.described.get(k)) for p in points}) > 1]
+    return points, varied
+
+
+def read_rows(
+    verb: str,
+    listed: Iterable[Mapping[str, Any]] | None,
+    shared: Mapping[str, Any],
+    known: list[str],
+) -> list[Mapping[str, Any]]:
+    """Validate the explicit points that `verb` was given as `settings`; one empty one if none."""
+    if isinstance(listed, Mapping | str) or not isinstance(listed, Iterable | None):
+        raise SettingTypeError("settings must be a list of dicts, one for each setting.")
+    rows = [{}] if listed is None else list(listed)
+    if not rows:
+        raise SettingError(f"settings is empty, so there is nothing to {verb}.")
+    for row in rows:
+        if not isinstance(row, Mapping):
+            raise SettingTypeError(f"Each of settings must be a dict, not {row!r}.")
+        check_names(verb, row, known)
+        if both := [name for name in row if name in shared and is_axis(name, shared[name])]:
+            raise SettingError(f"{both[0]} is both an axis and a part of settings; give it once.")
+    return rows
+
+
+def digest_of(value: object) -> str:
+    """Hash plain values, alike in every process."""
+    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()
+
+
+def seed_of(seed: int, problem: dict[str, Any]) -> int:
+    """Derive a setting's seed from the sweep's."""
+    # 48 bits survive JSON readers and spreadsheets, which hold numbers as floats.
+    return int(digest_of([seed, problem | {"device": None}])[:12], 16)
+
+
+def is_axis(name: str, value: Any) -> bool:
+    """Say whether `value` lists several values of the setting `name`."""
+    if not (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0):
+        return False
+    return name not in VECTORS or not len(value) or any(is_axis("", item) for item in value)
+
+
+def combinations(values: Mapping[str, Any]) -> Iterable[Iterable[tuple[str, Any]]]:
+    """Yield the names and values of each point in the grid that the axes among `values` span."""
+    axes = {
+        name: list(value) if is_axis(name, value) else [value] for name, value in values.items()
+    }
+    for name, axis in axes.items():
+        if not axis:
+            raise SettingError(f"The axis {name} is empty, so there is nothing to try.")
+        counts = Counter(value for value in axis if isinstance(value, Real | str))
+        if repeated := [value for value, count in counts.items() if count > 1]:
+            raise SettingError(
+                f"The axis {name} repeats {repeated[0]}, which would only repeat its rows; "
+                "for independent repeats, make seed an axis."
+            )
+    return (zip(axes, each, strict=True) for each in itertools.product(*axes.values()))
+
+
+def _point(settings: DebiasSettings, debias: bool) -> Point:
+    federation = resolve(settings)
+    request = read_request(settings, federation)
+    problem = federation.describe() | {
+        "step_size": declared_step_size(settings.step_size, federation)
+    }
+    correction = dict(zip(_CORRECTION, read_correction(settings), strict=True)) if debias else {}
+    concrete = dataclasses.replace(
+        settings,
+        algorithm=federation.algorithm,
+        objective=federation.objective,
+        noise=federation.noise,
+        estimator=request.estimator or "auto",
+        seed=seed_of(request.seed, problem),
+        progress=False,
+    )
+    steps = settings.local_steps
+    epochs = {"epochs": steps.passes} if isinstance(steps, Epochs) else {}
+    return Point(concrete, federation, problem | epochs | request.describe() | correction, debias)

@@ -1,0 +1,133 @@
+"""What is known of each setting of a sweep, and its checkpoint."""
+
+import dataclasses
+import functools
+
+from fedbias._base.storage.record import plain
+from fedbias._base.storage.store import Snapshot, Store
+from fedbias._verbs.measure.identity import check_same_job, fingerprint
+
+from .grid import Point, digest_of
+from .migrate import migrated
+from .rows import Row
+from .task import FAILED, REFUSED
+
+_PROBED_CLIENTS = 16
+
+
+class Ledger:
+    """Each point's outcome if it is finished, and its last snapshot.
+
+    Attributes:
+        entries: One for each point; it has "rows" once the point is finished.
+        partial: The rows of a point that Ctrl-C stopped, by its index.
+    """
+
+    def __init__(self, points: list[Point], store: Store | None) -> None:
+        self.points, self.store = list(points), store
+        self.partial: dict[int, list[Row]] = {}
+        self.entries: list[Snapshot] = [{} for _ in points]
+        if store is None:
+            return
+        stored = {} if store.snapshot is None else _stored_entries(store.snapshot, points)
+        self._keys = _keys(points, stored)
+        if lost := sorted(stored.keys() - set(self._keys)):
+            difference = _difference(stored[lost[0]], points)
+            raise store.refuse(f"has other settings, such as {difference}")
+        for index, point in enumerate(points):
+            wanted = _identity(point)
+            self.entries[index] = entry = stored.get(self._keys[index], wanted)
+            check_same_job(store, entry, wanted)
+            self.points[index] = point.with_seed(entry.setdefault("run_seed", point.settings.seed))
+            # Another machine, or another day, may have the memory that was lacking.
+            again = entry.get("failure") and entry["failure"][0] in (REFUSED, FAILED)
+            if again or entry.get("asked") != plain(point.described):
+                entry.pop("rows", None)
+        if store.snapshot is None:
+            self.save()
+
+    def waiting(self) -> list[int]:
+        """Return the indices of the points that are not finished."""
+        return [index for index, entry in enumerate(self.entries) if "rows" not in entry]
+
+    def finish(self, outcomes: dict[int, Snapshot]) -> None:
+        """Record the outcomes of some points, and write the checkpoint."""
+        for index, outcome in outcomes.items():
+            asked = plain(self.points[index].described)
+            self.entries[index] |= {"failure": None} | outcome | {"asked": asked}
+        if outcomes:
+            self.save()
+
+    def store_for(self, index: int) -> Store | None:
+        """Return a store in which a point that runs in this process keeps its snapshots."""
+        if self.store is None:
+            return None
+        snapshot, keep = self.entries[index].get("snapshot"), functools.partial(self._keep, index)
+        return Store(self.store.name, snapshot, self.store.seconds, keep)
+
+    def save(self) -> None:
+        """Write the checkpoint, if there is one."""
+        if self.store is not None:
+            entries = dict(zip(self._keys, self.entries, strict=True))
+            self.store.save({"settings": sorted(self._keys), "entries": entries})
+
+    def _keep(self, index: int, snapshot: Snapshot) -> None:
+        self.entries[index]["snapshot"] = snapshot
+        if self.store is not None and self.store.due:
+            self.save()
+
+
+def _stored_entries(snapshot: Snapshot, points: list[Point]) -> dict[str, Snapshot]:
+    """Return a checkpoint's entries, with those that record no seed under their points' keys."""
+    keys, entries, taken = _keys(points, {}), {}, set[int]()
+    # An entry that has answered a question chooses its point before one that has not.
+    for key, entry in sorted(snapshot["entries"].items(), key=lambda item: "asked" not in item[1]):
+        if "run_seed" not in entry and (found := migrated(entry, points, taken)):
+            taken.add(found[0])
+            entries[keys[found[0]]] = found[1]
+        else:
+            entries[key if "run_seed" in entry else f"unclaimed {key}"] = entry
+    return entries
+
+
+def _keys(points: list[Point], stored: dict[str, Snapshot]) -> list[str]:
+    """Name each point by its job and a number.
+
+    Points that differ only in their length or tolerance, or in a closure, share a job. Each takes
+    the stored entry that answered the same question if there is one, and else the first free one.
+    """
+    sharing: dict[str, list[int]] = {}
+    for index, point in enumerate(points):
+        sharing.setdefault(digest_of(point.job), []).append(index)
+    keys: dict[int, str] = {}
+    for job, indices in sharing.items():
+        free = [f"{job}-{number}" for number in range(len(indices))]
+        for index in indices:
+            asked = plain(points[index].described)
+            if same := [key for key in free if stored.get(key, {}).get("asked") == asked]:
+                keys[index] = same[0]
+                free.remove(same[0])
+        keys |= zip([index for index in indices if index not in keys], free, strict=True)
+    return [keys[index] for index in range(len(points))]
+
+
+def _identity(point: Point) -> Snapshot:
+    federation, start = point.federation, point.described["start"]
+    if not federation.fixed_clients and federation.clients > _PROBED_CLIENTS:
+        # A setting that is too large must become a refused row, and not exhaust the memory here.
+        drawn = federation.participation
+        drawn = min(drawn, _PROBED_CLIENTS // 2) if isinstance(drawn, int) else drawn
+        federation = dataclasses.replace(federation, clients=_PROBED_CLIENTS, participation=drawn)
+    near = federation.point("start", 0.0 if start is None else start)
+    return {"settings": point.job} | fingerprint(
+        federation, point.described["step_size"] or 1e-3, near
+    )
+
+
+def _difference(entry: Snapshot, points: list[Point]) -> str:
+    """Describe a stored setting by what tells it from the nearest of `points`."""
+    stored = plain(entry["settings"])
+    jobs = (plain(point.job) for point in points)
+    gaps = [[name for name in stored | job if stored.get(name) != job.get(name)] for job in jobs]
+    named = ", ".join(f"{name}={stored.get(name)}" for name in min(gaps, key=len))
+    return named or "a further length or tolerance"
