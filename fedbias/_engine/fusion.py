@@ -1,16 +1,19 @@
 """Choosing a compiled kernel for a stepper, and proving it against the eager round."""
 
 import contextlib
+import logging
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fedbias._base.errors import CompileError, FallbackWarning, warn
+from fedbias._base.errors import CompileError, FallbackWarning, SettingError, warn
 from fedbias._contracts.algorithm import State
+from fedbias._model.round.cost import Cost
 from fedbias._model.round.dynamics import Dynamics, Loop
 from fedbias._model.round.inputs import Inputs, at
 
@@ -19,17 +22,86 @@ from .compile.toolchain import KernelError, find_compiler
 from .compile.views import UnsupportedError
 from .compile.workload import NoGainError, workload_of
 
+if TYPE_CHECKING:
+    from .stepper import Stepper
+
 Sums = dict[str, Tensor]
 Chores = Sequence[Callable[[], None]]
 # Takes (state, inputs, scale, step_size, loop), for one chain or for all.
 RoundFunction = Callable[..., tuple[State, Sums]]
 
+# Seconds in a recorded round: to start an operation, and for each number that it writes.
+_PER_OPERATION, _PER_NUMBER = 2.5e-6, 1e-9
+_SAVED = 0.8  # of that time, by compiling it
+# Seconds that compiling must save. The first is a little more than the native generator takes with
+# a warm cache. From the second on, a failure is worth a warning. The third is for torch.compile.
+_WORTH_COMPILING, _WORTH_WARNING, _WORTH_WAITING = 0.15, 1.5, 40.0
 _PROVEN_ROUNDS = 2  # in one call: the fewest in which a round takes over from another
 # A native kernel is proven on the chains that write so many numbers in a round, or on so many.
 _PROVEN_NUMBERS, _PROVEN_CHAINS = 2**18, 8
 _proven: set[str] = set()  # the libraries that have passed a whole proof in this process
 # The federations, by id, whose runs have warned. A run compiles one kernel for each step size.
 _warned: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
+def saving(cost: Cost, chains: int, rounds: float) -> float:
+    """Return the seconds that a kernel would save over `rounds` recorded ones of this cost."""
+    each = _PER_OPERATION * cost.operations + _PER_NUMBER * cost.numbers * chains
+    return _SAVED * each * rounds * cost.batched
+
+
+class Compiler:
+    """Compiles steppers when that is asked for or pays, and until then lets them record a round.
+
+    Args:
+        wanted: True, False, or None for "when it pays".
+        quiet: Whether a failure passes with no warning, because a later attempt will give it.
+
+    Attributes:
+        saving: The most seconds that compiling was ever expected to save.
+    """
+
+    def __init__(self, wanted: bool | None, quiet: bool = False) -> None:
+        self._wanted, self._quiet, self.saving = wanted, quiet, 0.0
+        self._tried = math.inf if wanted is False else 0.0  # the saving at the last attempt
+
+    def due(self, saving: float) -> bool:
+        """Say whether an attempt is due, now that compiling is expected to save `saving`."""
+        self.saving = max(self.saving, saving)
+        worth = math.inf if self._wanted else self.saving
+        steps = (_WORTH_COMPILING, _WORTH_WARNING, _WORTH_WAITING)
+        return self._tried == 0 < worth or any(self._tried < step <= worth for step in steps)
+
+    def attempt(self, steppers: list["Stepper"], states: list[State], block: Inputs) -> None:
+        """Compile the steppers. A failure warns once, or raises if compiling was asked for."""
+        worth = self._tried = math.inf if self._wanted else self.saving
+        for stepper in steppers:
+            stepper.take_shortcut()  # in case it gets no kernel
+        if worth < _WORTH_COMPILING:
+            return
+        try:
+            for stepper, state in zip(steppers, states, strict=True):
+                if not stepper.compiled:
+                    stepper.compile(state, block, worth >= _WORTH_WAITING, choosy=not self._wanted)
+        except CompileError as error:
+            if self._wanted:
+                raise
+            if self._quiet or worth < _WORTH_WARNING:
+                logging.getLogger(__name__).info("The rounds go on uncompiled. %s", error)
+            else:
+                warn(f"{error} The run goes on uncompiled, which is slower.", FallbackWarning)
+            self._tried = worth if worth < _WORTH_WARNING else math.inf
+        if all(stepper.compiled for stepper in steppers):
+            self._tried = math.inf
+
+
+def read_compile(value: object) -> bool | None:
+    """Return True or False, or None for "auto"."""
+    if isinstance(value, bool):
+        return value
+    if not (isinstance(value, str) and value == "auto"):
+        raise SettingError(f"compile must be 'auto', True or False, not {value!r}.")
+    return None
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,11 @@
 """Many rounds of many chains, with running sums in place of history."""
 
 import functools
-import logging
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fedbias._base.errors import CompileError, FallbackWarning, SettingError, warn
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import Step, unrolled
 from fedbias._model.round.cost import Cost
@@ -17,17 +14,11 @@ from fedbias._model.round.inputs import Inputs
 from fedbias._model.round.preflight import Profile
 
 from .compile.shortcut import Round, Shortcut, eagerly
-from .fusion import Chores, Kernel, Sums, fuse
+from .fusion import Chores, Kernel, Sums, fuse, saving
 
 _BLOCK_BYTES = 2**24  # of inputs drawn at once: enough to hide the calls, and still in cache
 _LONGEST_BLOCK = 256  # rounds; a fixed-length run that is extended repeats up to so many
 _ROUNDS_PER_COPY = 8  # of the carried state's size in rounds' work, so that copying it costs little
-# Seconds in a recorded round: to start an operation, and for each number that it writes.
-_PER_OPERATION, _PER_NUMBER = 2.5e-6, 1e-9
-_SAVED = 0.8  # of that time, by compiling it
-# Seconds that compiling must save. The first is a little more than the native generator takes with
-# a warm cache. From the second on, a failure is worth a warning. The third is for torch.compile.
-_WORTH_COMPILING, _WORTH_WARNING, _WORTH_WAITING = 0.15, 1.5, 40.0
 
 # Takes a round's state and inputs, and returns (dim,) numbers whose expectation is zero.
 Control = Callable[[State, Inputs, Loop], Tensor]
@@ -74,9 +65,7 @@ class Stepper:
 
     def saving(self, chains: int, rounds: float) -> float:
         """Return the seconds that compiling would save over `rounds`, by the cost model."""
-        cost = self._cost
-        each = _PER_OPERATION * cost.operations + _PER_NUMBER * cost.numbers * chains * self._copies
-        return _SAVED * each * rounds * cost.batched
+        return saving(self._cost, chains * self._copies, rounds)
 
     def compile(self, state: State, block: Inputs, patient: bool, choosy: bool = False) -> None:
         """Fuse the rounds, for states and blocks of these shapes; see `fuse`."""
@@ -184,57 +173,3 @@ def block_length(profile: Profile, chains: int) -> int:
     """Return how many rounds of noise are drawn at once. It decides which noise a seed gives."""
     longest = max(_LONGEST_BLOCK, _ROUNDS_PER_COPY * profile.carried // profile.cost.widest)
     return max(1, min(longest, _BLOCK_BYTES // (chains * profile.draw_bytes)))
-
-
-class Compiler:
-    """Compiles steppers when that is asked for or pays, and until then lets them record a round.
-
-    Args:
-        wanted: True, False, or None for "when it pays".
-        quiet: Whether a failure passes with no warning, because a later attempt will give it.
-
-    Attributes:
-        saving: The most seconds that compiling was ever expected to save.
-    """
-
-    def __init__(self, wanted: bool | None, quiet: bool = False) -> None:
-        self._wanted, self._quiet, self.saving = wanted, quiet, 0.0
-        self._tried = math.inf if wanted is False else 0.0  # the saving at the last attempt
-
-    def due(self, saving: float) -> bool:
-        """Say whether an attempt is due, now that compiling is expected to save `saving`."""
-        self.saving = max(self.saving, saving)
-        worth = math.inf if self._wanted else self.saving
-        steps = (_WORTH_COMPILING, _WORTH_WARNING, _WORTH_WAITING)
-        return self._tried == 0 < worth or any(self._tried < step <= worth for step in steps)
-
-    def attempt(self, steppers: list[Stepper], states: list[State], block: Inputs) -> None:
-        """Compile the steppers. A failure warns once, or raises if compiling was asked for."""
-        worth = self._tried = math.inf if self._wanted else self.saving
-        for stepper in steppers:
-            stepper.take_shortcut()  # in case it gets no kernel
-        if worth < _WORTH_COMPILING:
-            return
-        try:
-            for stepper, state in zip(steppers, states, strict=True):
-                if not stepper.compiled:
-                    stepper.compile(state, block, worth >= _WORTH_WAITING, choosy=not self._wanted)
-        except CompileError as error:
-            if self._wanted:
-                raise
-            if self._quiet or worth < _WORTH_WARNING:
-                logging.getLogger(__name__).info("The rounds go on uncompiled. %s", error)
-            else:
-                warn(f"{error} The run goes on uncompiled, which is slower.", FallbackWarning)
-            self._tried = worth if worth < _WORTH_WARNING else math.inf
-        if all(stepper.compiled for stepper in steppers):
-            self._tried = math.inf
-
-
-def read_compile(value: object) -> bool | None:
-    """Return True or False, or None for "auto"."""
-    if isinstance(value, bool):
-        return value
-    if not (isinstance(value, str) and value == "auto"):
-        raise SettingError(f"compile must be 'auto', True or False, not {value!r}.")
-    return None

@@ -9,7 +9,8 @@ from fedbias._base.errors import DivergenceError
 from fedbias._base.settings import SimulationSettings, takes
 from fedbias._base.threads import engine_access
 from fedbias._base.validate import Array
-from fedbias._engine.stepper import Compiler, Stepper, block_length, read_compile
+from fedbias._engine.fusion import Compiler, read_compile
+from fedbias._engine.stepper import Stepper, block_length
 from fedbias._model.federation import resolve
 from fedbias._model.optimum.search import initial_point
 from fedbias._model.problem import declared_step_size, pose

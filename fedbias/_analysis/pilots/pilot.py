@@ -13,7 +13,8 @@ from torch import Tensor
 from fedbias._base.progress import Progress
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
-from fedbias._engine.stepper import Compiler, Stepper, block_length
+from fedbias._engine.fusion import Compiler
+from fedbias._engine.stepper import Stepper, block_length
 from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import Inputs

@@ -6,7 +6,7 @@ from typing import Any
 from fedbias._base import validate
 from fedbias._base.errors import SettingError
 from fedbias._base.settings import ForecastSettings
-from fedbias._engine.stepper import read_compile
+from fedbias._engine.fusion import read_compile
 from fedbias._model.federation import Federation
 from fedbias._model.halved import is_silent
 from fedbias._verbs.debias.cures import Cure

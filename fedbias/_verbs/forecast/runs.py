@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fedbias._base import memory
 from fedbias._base.errors import DivergenceError
-from fedbias._engine.stepper import Compiler, Stepper, block_length
+from fedbias._engine.fusion import Compiler
+from fedbias._engine.stepper import Stepper, block_length
 from fedbias._model.halved import halve
 from fedbias._model.optimum.search import initial_point
 from fedbias._model.problem import Problem

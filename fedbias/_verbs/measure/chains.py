@@ -15,8 +15,8 @@ from fedbias._base.interrupts import uninterruptible
 from fedbias._base.threads import one_torch_thread
 from fedbias._base.validate import Array
 from fedbias._contracts.algorithm import State
-from fedbias._engine.fusion import Sums
-from fedbias._engine.stepper import Compiler, Stepper, simulated_cost
+from fedbias._engine.fusion import Compiler, Sums
+from fedbias._engine.stepper import Stepper, simulated_cost
 from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, Inputs, at
 
 from .losses import Losses

@@ -13,7 +13,7 @@ from fedbias._base.storage.store import Snapshot, Store
 from fedbias._base.validate import Array
 from fedbias._contracts.calls import blaming
 from fedbias._contracts.estimator import Estimator
-from fedbias._engine.stepper import Compiler
+from fedbias._engine.fusion import Compiler
 from fedbias._results.result import Diagnostic
 
 from . import diagnostics

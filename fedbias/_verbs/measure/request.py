@@ -11,7 +11,7 @@ from fedbias._base.errors import SettingError
 from fedbias._base.settings import RunSettings
 from fedbias._contracts import registry
 from fedbias._contracts.estimator import Estimator
-from fedbias._engine.stepper import read_compile
+from fedbias._engine.fusion import read_compile
 from fedbias._model.federation import Federation
 
 
