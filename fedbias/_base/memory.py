@@ -30,7 +30,22 @@ def capacity(device: torch.device) -> float:
     """
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
-    return float(min([psutil.virtual_memory().total, *_group_limits(), *_worker_limit()]))
+    limits = [*_process_limits(), *_group_limits(), *_worker_limit()]
+    return float(min([psutil.virtual_memory().total, *limits]))
+
+
+def _process_limits() -> Iterator[int]:
+    """Yield what is left under `ulimit -v` and `ulimit -d`, past which an allocation fails.
+
+    Torch's libraries alone take a large part of such a limit, so what is held already counts.
+    """
+    if not psutil.LINUX:  # macOS does not enforce these limits, and Windows has none
+        return
+    process = psutil.Process()
+    held = process.memory_info()
+    for kind, used in ((psutil.RLIMIT_AS, held.vms), (psutil.RLIMIT_DATA, held.data)):
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            yield max(limit - used, 0)
 
 
 def _group_limits() -> Iterator[int]:

@@ -1,7 +1,9 @@
 """A job that its process would be killed for is refused."""
 
+import psutil
 import pytest
 import torch
+from job_support import child, exit_code
 
 import fedbias
 from fedbias._base import memory
@@ -35,6 +37,23 @@ def test_the_tightest_control_group_counts(membership, files, tmp_path, monkeypa
     assert memory.capacity(torch.device("cpu")) == 2e8
     with pytest.raises(fedbias.SettingError, match=r"may use 0\.2 GB"):
         fedbias.trajectory(rounds=10**6, chains=100)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("kind", "held"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_what_is_left_under_a_ulimit_counts(kind, held):
+    def limited():
+        process = psutil.Process()
+        limit = getattr(process.memory_info(), held) + 5 * 10**8
+        process.rlimit(getattr(psutil, kind), (limit, limit))
+        # Its 0.6 GB are within the limit, but not within what is left of it.
+        with pytest.raises(fedbias.SettingError, match=r"about 0\.6 GB .* may use 0\.[45] GB"):
+            fedbias.trajectory(rounds=75_000, chains=1000, compile=False)
+        assert len(fedbias.trajectory(rounds=3, chains=4, compile=False))
+
+    fedbias.trajectory(rounds=3, chains=4, compile=False)  # loads what the child would have to
+    with child(limited) as process:
+        assert exit_code(process) == 0
 
 
 def test_a_dask_workers_limit_counts():
