@@ -115,7 +115,7 @@ DAMAGE = {
     "is empty": lambda path: path.write_bytes(b""),
     "not a fedbias file, or": lambda path: path.write_text("my notes\n"),
     "not a fedbias file;": lambda path: rezip(path, lambda _: {"notes.txt": "mine"}),
-    "holds a result": lambda path: fedbias.save(np.zeros(3), path),
+    "holds a result": lambda path: path.unlink() or fedbias.save(np.zeros(3), path),
 }
 
 

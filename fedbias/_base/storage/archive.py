@@ -28,6 +28,7 @@ _MANIFEST = "fedbias.json"
 def write(path: str | os.PathLike[str], kind: str, content: object, identity: str = "") -> None:
     """Store `content` atomically. `identity` names the job that a checkpoint belongs to."""
     arrays: list[np.ndarray] = []
+    checkpoint = kind != "result"
     manifest = {
         "format": "fedbias",
         "version": FORMAT_VERSION,
@@ -43,7 +44,9 @@ def write(path: str | os.PathLike[str], kind: str, content: object, identity: st
                 with archive.open(f"{index}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
-    files.replace(path, fill)
+    # Clients' states can give their rows away, also in a checkpoint that was loaded and is saved.
+    private = checkpoint or type(content).__name__ == "Checkpoint"
+    files.replace(path, fill, checkpoint=checkpoint, private=private)
 
 
 def read(path: str | os.PathLike[str], kinds: Mapping[str, type] | None) -> dict[str, Any]:

@@ -1,10 +1,13 @@
-"""Writing a file so that a crash, a full disk or a second writer cannot spoil it."""
+"""Writing a file so that no crash, full disk, second writer or mistyped path loses anything."""
 
 import contextlib
+import functools
 import glob
 import os
+import re
 import shutil
 import socket
+import stat
 import time
 import uuid
 from collections.abc import Callable
@@ -16,6 +19,9 @@ from fedbias._base.errors import SettingTypeError, StorageError
 # Seconds between attempts to rename. Windows refuses while a virus scanner, an indexer or a reader
 # has either file open, which lasts a moment.
 _PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1.0)
+# How a checkpoint of any version starts: a zip's first header, and then its manifest, uncompressed.
+_CHECKPOINT = re.compile(rb'PK.{28}fedbias\.json.*?"kind": "(\w+ checkpoint)"', re.DOTALL)
+_HEAD = 256  # bytes, which reach past the manifest's "kind"
 
 
 def as_path(path: object) -> Path:
@@ -27,14 +33,30 @@ def as_path(path: object) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises on a name like "~old"
 
 
-def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], object]) -> None:
-    """Let `fill` write a temporary file, and give it the name `path` once it is on disk."""
-    target = _target(path)
-    temporary = _temporary(target)
+def replace(
+    path: str | os.PathLike[str],
+    fill: Callable[[IO[bytes]], object],
+    *,
+    checkpoint: bool = False,
+    private: bool = False,
+) -> None:
+    """Let `fill` write a temporary file, and give it the name `path` once it is on disk.
+
+    Args:
+        path: It may not be write-protected. A file that is replaced hands on its permissions.
+        fill: Writes the content.
+        checkpoint: Whether `path` may hold a checkpoint, which the caller knows to be its own.
+        private: Whether only the owner may read the file, whatever the old one allowed.
+    """
+    target = _target(path, checkpoint)
+    temporary, replaces = _temporary(target), target.exists()
+    # Whoever opened the file before its permissions were narrowed could go on reading it.
+    create = functools.partial(os.open, mode=0o600 if private or replaces else 0o666)
     try:
-        with temporary.open("xb") as file:
-            with contextlib.suppress(OSError):  # a file that was private stays so
-                shutil.copymode(target, temporary)
+        with open(temporary, "xb", opener=create) as file:
+            if replaces and not private:
+                with contextlib.suppress(OSError):  # FAT and some network drives have no modes
+                    shutil.copymode(target, temporary)
             fill(file)
             file.flush()
             os.fsync(file.fileno())
@@ -48,9 +70,9 @@ def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], object]) -
             temporary.unlink()
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raise now if `replace` would be refused later."""
-    temporary = _temporary(_target(path))
+def check_writable(path: str | os.PathLike[str], *, checkpoint: bool = True) -> None:
+    """Raise now if `replace` would be refused later; an output passes `checkpoint=False`."""
+    temporary = _temporary(_target(path, checkpoint))
     try:
         temporary.touch(exist_ok=False)
         temporary.unlink()
@@ -62,7 +84,7 @@ def remove_leftovers(path: str | os.PathLike[str]) -> None:
     """Delete the temporary files that killed processes on this host left beside `path`."""
     if os.name != "posix":  # elsewhere, signal 0 is not a harmless question
         return
-    target = _target(path)
+    target = _target(path, checkpoint=True)
     for leftover in target.parent.glob(glob.escape(_prefix(target)) + "*.*.tmp"):
         try:
             os.kill(int(leftover.name.split(".")[-3]), 0)
@@ -83,12 +105,25 @@ def _rename(temporary: Path, target: Path) -> None:
     temporary.replace(target)
 
 
-def _target(path: str | os.PathLike[str]) -> Path:
+def _target(path: str | os.PathLike[str], checkpoint: bool) -> Path:
+    """Return the file that `path` leads to, unless it must not be replaced."""
     target = Path(os.path.realpath(as_path(path)))
-    if os.path.lexists(target) and not target.is_file():
-        what = "a directory" if target.is_dir() else "not a regular file"
-        raise StorageError(f"Cannot write {path}: it is {what}.")
+    if os.path.lexists(target) and (obstacle := _obstacle(target, checkpoint)):
+        raise StorageError(f"Cannot write {path}: {obstacle}; choose another path.")
     return target
+
+
+def _obstacle(target: Path, checkpoint: bool) -> str:
+    if not target.is_file():
+        return "it is a directory" if target.is_dir() else "it is not a regular file"
+    # A rename asks only for the folder's permission, and root passes every test of access.
+    if not (target.stat().st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
+        return "it is write-protected"
+    if not checkpoint and os.access(target, os.R_OK):
+        with target.open("rb") as file:
+            if held := _CHECKPOINT.match(file.read(_HEAD)):
+                return f"it holds a {held[1].decode()}, whose work would be lost"
+    return ""
 
 
 def _prefix(target: Path) -> str:

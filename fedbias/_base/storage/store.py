@@ -65,7 +65,7 @@ def open_store(path: str | os.PathLike[str] | None, seconds: object, verb: str) 
     if path is None:
         return None
     file, kind = files.as_path(path), f"{verb} checkpoint"
-    files.check_writable(file)
+    files.check_writable(file, checkpoint=True)
     store = Store(f"The checkpoint {file}", None, interval)
     known = set()
     if file.exists():

@@ -43,7 +43,8 @@ class Ledger:
             again = entry.get("failure") and entry["failure"][0] in (REFUSED, FAILED)
             if again or entry.get("asked") != plain(point.described):
                 entry.pop("rows", None)
-        if store.snapshot is None:
+        # A finished checkpoint is written again too, which makes it private if it was not.
+        if store.snapshot is None or not self.waiting():
             self.save()
 
     def waiting(self) -> list[int]:
