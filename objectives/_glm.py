@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedbias import (
-    PooledFit,
-    matvec,
-)
+from fedbias import PooledFit, matvec
 
 from ._inference import about_penalty, clustered
 from ._table import TableModel
@@ -61,12 +58,14 @@ class GeneralizedLinear(TableModel):
         """Describe the fit. Each covariance is A⁻¹ V A⁻¹, with A the penalised Hessian.
 
         V is the variance of the pooled gradient: as the model gives it, as the rows show it
-        (robust), or as the clients show it (clustered).
+        (robust), or as the clients show it (clustered). If the table is a sample, A and the rows'
+        variances are the sample's, and V is that of a mean over all of the sites' rows.
         """
         theta = optimum.expand(len(self.sizes), -1)
         score, sizes = self._score(theta), self.sizes.to(theta.dtype)
         weights = torch.full_like(sizes, 1 / len(sizes)) if self.weights is None else self.weights
-        per_row = self._pooled_shares()
+        per_row, copies = self._pooled_shares(), self._copies()
+        squared = per_row**2 / copies  # the sum of squared weights of the rows that one stands for
         features, used = self._features.flatten(0, 1), self._used > 0
         variance, residuals = self.variance(score), self.mean(score) - self._target
 
@@ -75,12 +74,15 @@ class GeneralizedLinear(TableModel):
 
         information, pull = gram(per_row * variance), self._penalty * optimum
         inverse = torch.linalg.inv(information + torch.diag(self._penalty))
-        model = self.dispersion(residuals[used]) * inverse @ gram(per_row**2 * variance) @ inverse
+        relative = copies * sizes.sum() / self.site_rows.sum()
+        dispersion = self.dispersion((residuals * relative.sqrt())[used])
+        model = dispersion * inverse @ gram(squared * variance) @ inverse
         # A row's gradient is residual · features + pull.
-        cross = (per_row**2 * residuals).flatten() @ features + per_row.square().sum() * pull / 2
-        shown = gram((per_row * residuals) ** 2) + cross.outer(pull) + pull.outer(cross)
+        cross = (squared * residuals).flatten() @ features + squared.sum() * pull / 2
+        shown = gram(squared * residuals**2) + cross.outer(pull) + pull.outer(cross)
         scores, by_site = (weights[:, None] * self.forward(theta))[weights > 0], None
-        if len(scores) > 1 and not self._report.get("split"):
+        # Samples of the sites differ by chance more than the sites do.
+        if len(scores) > 1 and not self._report.get("split") and (copies == 1).all():
             by_site = clustered(inverse, scores, int(sizes[weights > 0].sum())).cpu().numpy()
         doubts = self._doubts(residuals[per_row > 0], variance[per_row > 0])
         doubts += about_penalty(information, pull, model.diagonal().sqrt(), self.coordinates or ())

@@ -25,6 +25,7 @@ from ._blocks import own_blocks
 from ._separation import refuse_separation
 
 _LARGEST_BLOCK = 2048  # rows
+_MOST_ROWS = 10**12  # of a site
 
 
 class TableModel(RowObjective):
@@ -47,8 +48,17 @@ class TableModel(RowObjective):
     _block_owner: Tensor  # (blocks,)
     _padding: Tensor  # (clients, 1): the padded places before the client's first row
     _penalty: Tensor  # (features,)
+    _site_rows: Tensor | None  # (clients,), if the table is a sample
 
-    def __init__(self, data: object, *, l2: float = 0.0, weights: object = "rows", **table: Any):
+    def __init__(
+        self,
+        data: object,
+        *,
+        l2: float = 0.0,
+        weights: object = "rows",
+        site_rows: object = None,
+        **table: Any,
+    ):
         penalty = validate.non_negative("l2", l2)
         self._check_options(table)
         if isinstance(data, fedbias.data.Dataset) and not table:
@@ -57,10 +67,11 @@ class TableModel(RowObjective):
             rows = fedbias.data.read(data, **table, outcome=self.outcome)
         if rows.outcome != self.outcome:
             raise DataError(f"{type(self).__name__} needs a table read as {self.outcome!r}.")
+        counts = rows.sizes if site_rows is None else _true_counts(rows, site_rows)
         named = weights if isinstance(weights, str) else None
         if isinstance(weights, str):
             by_rows = validate.choice("weights", weights, ("rows", "equal")) == "rows"
-            weights = rows.sizes if by_rows else None
+            weights = counts if by_rows else None
         coordinates = self._coordinates(rows)
         super().__init__(len(coordinates), rows.sizes.tolist(), rows.by_client(weights))
         self.l2, self._weighting = penalty, named or "given"
@@ -69,6 +80,10 @@ class TableModel(RowObjective):
         if named != "rows":
             note = "The clients are not weighted by their rows, and neither is the pooled fit."
             self._report = {**rows.report, "notes": [*rows.report["notes"], note]}
+        if site_rows is not None:
+            by_name = dict(zip(rows.client_names, counts.tolist(), strict=True))
+            self._report = {**self._report, "site_rows": by_name}
+        self.register_buffer("_site_rows", None if site_rows is None else torch.tensor(counts))
         self._lay_out(rows)
         if rows.collinear is not None:
             if not penalty:
@@ -83,10 +98,16 @@ class TableModel(RowObjective):
             )
         self._check_fit_exists(rows)
 
+    @property
+    def site_rows(self) -> Tensor:
+        """(clients,). The rows that each client really has."""
+        return self.sizes if self._site_rows is None else self._site_rows
+
     def options(self) -> dict[str, object]:
         """Describe the model and the table's size."""
         weighting = {} if self._weighting == "rows" else {"weights": self._weighting}
-        return {"l2": self.l2, "rows": len(self.owner), "dim": self.dim, **weighting}
+        sample = {} if self._site_rows is None else {"site_rows": self._site_rows}
+        return {"l2": self.l2, "rows": len(self.owner), "dim": self.dim, **weighting, **sample}
 
     def forward(self, theta: Tensor) -> Tensor:
         """Return the gradients over all rows."""
@@ -124,13 +145,16 @@ class TableModel(RowObjective):
         weights = 1 / len(sizes) if self.weights is None else self.weights
         return (weights / sizes)[self._block_owner, None] * self._used
 
+    def _copies(self) -> Tensor:
+        """Return how many of its site's rows each row stands for, (blocks, 1)."""
+        return (self.site_rows.to(self._used.dtype) / self.sizes)[self._block_owner, None]
+
     def _check_options(self, table: dict[str, Any]) -> None:
         reading = set(inspect.signature(fedbias.data.read).parameters) - {"source", "outcome"}
+        known = sorted({"l2", "weights", "site_rows", *reading})
         try:
             for name in table:
-                validate.choice(
-                    f"An option of {type(self).__name__}", name, sorted({"l2", "weights", *reading})
-                )
+                validate.choice(f"An option of {type(self).__name__}", name, known)
         except SettingError as error:
             raise SettingTypeError(str(error)) from None
 
@@ -197,3 +221,20 @@ class TableModel(RowObjective):
         }
         for name, value in buffers.items():
             self.register_buffer(name, value)
+
+
+def _true_counts(sample: "fedbias.data.Dataset", site_rows: object) -> np.ndarray:
+    """Return each site's rows, in the clients' order. A site that is not named is all there."""
+    counts = validate.array("site_rows", sample.by_client(site_rows, "site_rows", sample.sizes))
+    if counts.shape != sample.sizes.shape:
+        raise SettingError(
+            f"site_rows must give the rows of the sites by name, as in "
+            f"{{{sample.client_names[0]!r}: 2600}}, or list those of all {len(sample.sizes)}."
+        )
+    for name, count, size in zip(sample.client_names, counts, sample.sizes, strict=True):
+        if not (count.is_integer() and size <= count <= _MOST_ROWS):
+            raise SettingError(
+                f"site_rows gives {name!r} {count:g} rows, but it must be a whole number from "
+                f"{size:,}, its complete rows in the table, to {_MOST_ROWS:.0e}."
+            )
+    return counts.astype(np.int64)

@@ -18,6 +18,8 @@ class Logistic(GeneralizedLinear):
         l2: The penalty ½ · l2 · |coefficients|², which spares the intercept.
         weights: "rows" (the optimum is the pooled fit), "equal", or one number per client: a
             list in the clients' order, or a dict or a Series by name.
+        site_rows: If the table is a random sample of larger sites, their true numbers of rows, by
+            name. Standard errors, epochs and the default weights then follow those.
         **table: `client`, `target`, `features` and the other options of `fedbias.data.read`.
 
     >>> table = {"site": [*"aaabbb"], "dose": [0, 0, 1, 0, 1, 1], "cured": [0, 1, 1, 0, 0, 1]}

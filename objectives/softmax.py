@@ -30,6 +30,8 @@ class Softmax(TableModel):
         l2: The penalty ½ · l2 · |coefficients|², which spares the intercepts.
         weights: "rows" (the optimum is the pooled fit), "equal", or one number per client: a
             list in the clients' order, or a dict or a Series by name.
+        site_rows: If the table is a random sample of larger sites, their true numbers of rows, by
+            name. Standard errors, epochs and the default weights then follow those.
         **table: `client`, `target`, `features` and the other options of `fedbias.data.read`.
 
     Attributes:
@@ -46,8 +48,16 @@ class Softmax(TableModel):
 
     _pin: Tensor  # (features,): the curvature given to the mean over classes
 
-    def __init__(self, data: object, *, l2: float = 0.0, weights: object = "rows", **table: Any):
-        super().__init__(data, l2=l2, weights=weights, **table)
+    def __init__(
+        self,
+        data: object,
+        *,
+        l2: float = 0.0,
+        weights: object = "rows",
+        site_rows: object = None,
+        **table: Any,
+    ):
+        super().__init__(data, l2=l2, weights=weights, site_rows=site_rows, **table)
         # This is the curvature of the other directions at x = 0, so the pin sets no time scale.
         squares = torch.einsum("bpf,bpf,bp->f", *[self._features] * 2, self._pooled_shares())
         self.register_buffer("_pin", (self._penalty == 0) * squares / len(self.classes))
@@ -79,12 +89,13 @@ class Softmax(TableModel):
         coefficients = self._by_class(optimum.expand(len(self.sizes), -1))
         chances = self._scores(coefficients).softmax(-1)
         hessian, variance = optimum.new_zeros(2, self.dim, self.dim)
-        stacks = (self._features, chances, self._pooled_shares()[..., None])
+        shares = self._pooled_shares()[..., None]
+        stacks = (self._features, chances, shares, shares**2 / self._copies()[..., None])
         parts = (stack.flatten(0, 1).split(_AT_ONCE // self.dim) for stack in stacks)
-        for features, chance, share in zip(*parts, strict=True):
+        for features, chance, share, squared in zip(*parts, strict=True):
             # A row's Hessian is (diag p − p pᵀ) ⊗ a aᵀ.
             spread = chance[:, :, None] * features[:, None, :]
-            for total, weight in ((hessian, share), (variance, share**2)):
+            for total, weight in ((hessian, share), (variance, squared)):
                 total += torch.block_diag(*torch.einsum("rkf,rg->kfg", spread, weight * features))
                 total -= (weight * spread.flatten(1)).T @ spread.flatten(1)
         axes = torch.eye(self.dim, dtype=optimum.dtype, device=optimum.device)

@@ -9,7 +9,15 @@ from fedbias._base.errors import DataError, FedbiasError
 from fedbias._contracts import registry
 
 _FEW_VALUES = 10  # of a target, up to which they may be classes
-_NOT_ABOUT_THE_TARGET = ("data", "l2", "weights", "exclude", "categorical", "intercept")
+_NOT_ABOUT_THE_TARGET = (
+    "data",
+    "l2",
+    "weights",
+    "site_rows",
+    "exclude",
+    "categorical",
+    "intercept",
+)
 
 
 def guess_objective(table: Mapping[str, Any]) -> Any:

@@ -238,6 +238,11 @@ class RowObjective(Objective):
         self.register_buffer("first_row", counts.cumsum(0) - counts)
         self.register_buffer("owner", torch.repeat_interleave(counts))
 
+    @property
+    def site_rows(self) -> Tensor:
+        """(clients,). The rows that each client really has: more than `sizes` for a sample."""
+        return self.sizes
+
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients, (clients, dim), with the mean taken over `rows`, (clients, B)."""
         raise NotImplementedError("a row objective must define batch_gradient(theta, rows)")

@@ -67,7 +67,14 @@ class RowNoise(Noise):
 
     def shape(self, objective: Objective, clients: int) -> Shape:
         """Ask for one innovation per row."""
-        return (len(self.table(objective).owner),)
+        table = self.table(objective)
+        if not self.variance(table.sizes.double()).equal(self.variance(table.site_rows.double())):
+            raise SettingError(
+                f"This {type(self).__name__} noise depends on how many rows a client has, so a "
+                "sample cannot stand for the larger sites of site_rows. Use minibatch noise with "
+                "replacement, which is what the batches of a large site are like."
+            )
+        return (len(table.owner),)
 
     def owners(self, objective: Objective, clients: int) -> Tensor:
         """Return each row's client."""

@@ -32,7 +32,7 @@ def epoch_steps(epochs: Epochs, objective: Objective, noise: Noise) -> PerClient
             "rows; give local_steps as a number."
         )
     if isinstance(noise, RowNoise):
-        return PerClient(*(passes * -(-objective.sizes // noise.size)).tolist())
+        return PerClient(*(passes * -(-objective.site_rows // noise.size)).tolist())
     if type(noise).draw is not Noise.draw:
         raise SettingError(
             f"{epochs} cannot tell how many rows {type(noise).__name__} draws for a step; give "

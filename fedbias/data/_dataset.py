@@ -51,41 +51,42 @@ class Dataset:
     report: dict[str, Any]
     classes: tuple[str, ...] = ()
 
-    def by_client(self, weights: Any) -> Any:
-        """Return `weights` in the clients' order: by label if it is a mapping or a Series.
+    def by_client(self, values: Any, option: str = "weights", defaults: Any = None) -> Any:
+        """Return `values` in the clients' order: by label if it is a mapping or a Series.
 
         A Series whose index is pandas' default has no labels, unless the clients have those names.
+
+        Args:
+            values: One value for each client.
+            option: What error messages call them.
+            defaults: In the clients' order, the values of the clients that `values` may omit.
         """
-        if not (isinstance(weights, Mapping) or hasattr(weights, "iloc")) or np.ndim(weights) > 1:
-            return weights
+        if not (isinstance(values, Mapping) or hasattr(values, "iloc")) or np.ndim(values) > 1:
+            return values
         read = [client["name"] for client in self.report["clients"]]
         known = {level_key(name): name for name in read} | {name: name for name in read}
-        found: dict[str, list[tuple[str, Any]]] = {}
-        unknown = []
-        for key, value in weights.items():
+        found: dict[str, Any] = {}
+        unknown, faults = [], []
+        for key, value in values.items():
             label = clean(spell(key[0] if isinstance(key, tuple) and len(key) == 1 else key))
             if name := known.get(label) or known.get(level_key(label)):
-                found.setdefault(name, []).append((label, value))
+                faults += [f"names one client as {quoted([name, label])}"] * (name in found)
+                found[name] = value
             elif value != 0:  # such as the count of an unused category
                 unknown.append(label)
         absent = [name for name in self.client_names if name not in found]
         # Counts of the sites 0, 1 and 2 have an index like the default, but it has a name.
-        index = getattr(weights, "index", None)
+        index = getattr(values, "index", None)
         if absent and index is not None and not index.name and list(index) == [*range(len(index))]:
-            return weights.to_numpy()
-        faults = [f"has nothing for {quoted(absent)}"] * bool(absent)
+            return values.to_numpy()
+        faults += [f"has nothing for {quoted(absent)}"] * bool(absent and defaults is None)
         faults += [f"names {quoted(unknown)}, which the data lacks"] * bool(unknown)
-        faults += [
-            f"names one client as {quoted(label for label, _ in given)}"
-            for given in found.values()
-            if len(given) > 1
-        ]
         if faults:
             raise SettingError(
-                f"weights {', and '.join(faults)}. The clients are {quoted(self.client_names)}; "
-                "give one weight for each by name, or a list in that order."
+                f"{option} {', and '.join(faults)}. The clients are {quoted(self.client_names)}; "
+                "give one number for each by name, or a list in that order."
             )
-        return [found[name][0][1] for name in self.client_names]
+        return [found[n] if n in found else defaults[j] for j, n in enumerate(self.client_names)]
 
     def __repr__(self) -> str:
         rows, dim = self.features.shape

@@ -102,5 +102,5 @@ def _rows_in_batch(federation: Federation) -> Tensor | float:
     if isinstance(noise, RowNoise):
         return float(noise.size)
     if isinstance(objective, RowObjective) and type(noise).draw is Noise.draw:
-        return objective.sizes.to(torch.float64)
+        return objective.site_rows.to(torch.float64)
     return math.nan
