@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from collocation import Unresolved, equally, jointly, splines, stationary_mean
 from fedbias.noise import Gaussian, Rademacher, TwoPoint
 from fedbias.objectives import FromGradient
-from scipy.interpolate import CubicSpline
 
 import fedbias
 
@@ -52,6 +52,8 @@ NOISES = {
 # Clients, local steps, and whether one of the clients, which then differ, is drawn in a round.
 ROUNDS = ((1, 1, False), (1, 3, False), (2, 2, False), (2, 2, True))
 OFFSETS = (0.5, -0.5)  # of those clients' gradients, in units of sigma
+RTOL = 1e-3  # a truth is at least this good
+_NORMAL_NODES = {1: (41, 31), 2: (21, 15), 3: (11, 9), 4: (6, 5)}  # by the draws in a round
 
 
 @dataclass(frozen=True)
@@ -78,55 +80,44 @@ class Case:
             "participation": 1 if self.sampled else None,
         }
 
-    def truth(self, points=201):
-        """Return the stationary mean by collocation, or NaN if a wider grid does not confirm it."""
-        found = [self._mean(points, 1.0), self._mean(3 * points // 2, 1.5)]
-        return found[1] if abs(found[0] - found[1]) < 0.005 * abs(found[1]) else math.nan
+    def truth(self):
+        """Return the stationary mean by collocation, or NaN if that cannot resolve it."""
+        draws = self.local_steps * (1 if self.sampled else self.clients)
+        # Normal noise needs a quadrature, which a coarser one must confirm.
+        counts = _NORMAL_NODES[draws] if self.noise == "normal" else (None,)
+        try:
+            means = [self._mean(self._one_draw(count), draws) for count in counts]
+        except Unresolved:
+            return math.nan
+        return means[0] if np.ptp(means) <= RTOL * abs(means[0]) else math.nan
 
-    def _mean(self, points, width):
-        values, chances = self._quadrature()
+    def _mean(self, one_draw, draws):
         spread = self.sigma * self.step_size**0.5
-        reach = width * (5 * spread + 1.5 * self.step_size * abs(values).max())
-        places = np.linspace(-1, 1, points) * np.arcsinh(reach / spread)
-        grid = spread * np.sinh(places)
-        ends, weights = self._round(grid, values, chances)
-        ends = np.arcsinh(np.nan_to_num(ends).clip(-reach, reach) / spread)
-        basis = CubicSpline(places, np.eye(points))
-        step = np.stack([weights @ basis(row) for row in ends.T])
-        # x = mean + (I − P) h for some function h, which is fixed up to a constant.
-        system = np.eye(points) - step
-        system[:, points // 2] = 1
-        return np.linalg.solve(system, grid)[points // 2]
+        jump = self.step_size * self.local_steps * max(abs(value) for value, _ in one_draw)
+        drawn = equally(self.sigma * np.array(OFFSETS)) if self.sampled else equally([0.0])
+        law = jointly(drawn, *[one_draw] * draws)
+        return stationary_mean(self._round, law, splines(spread, 30 * spread + 3 * jump), rtol=RTOL)
 
-    def _round(self, grid, values, chances):
-        """Return where each point goes under each outcome, (outcomes, points), and its chance."""
-        clients = []
-        for offset in OFFSETS[: self.clients]:
-            theta, weights = grid[None], np.ones(1)
-            for _ in range(self.local_steps):
-                slope = GRADIENTS[self.gradient](torch.from_numpy(theta)).numpy()
-                slope = slope + self.sampled * self.sigma * offset
-                theta = theta[:, None] - self.step_size * (slope[:, None] + values[:, None])
-                theta, weights = theta.reshape(-1, len(grid)), np.outer(weights, chances).ravel()
-            clients.append((theta, weights))
-        if self.sampled or self.clients == 1:
-            ends, weights = map(np.concatenate, zip(*clients, strict=True))
-            return ends, weights / self.clients
-        (one, first), (other, second) = clients
-        return (one[:, None] + other).reshape(-1, len(grid)) / 2, np.outer(first, second).ravel()
+    def _round(self, x, outcome):
+        offset, *errors = outcome
+        theta = torch.from_numpy(x)
+        for each_clients in torch.tensor(errors).reshape(self.local_steps, -1, 1):
+            slope = GRADIENTS[self.gradient](theta) + offset
+            theta = theta - self.step_size * (slope + each_clients)
+        return theta.mean(0).numpy()
 
-    def _quadrature(self):
+    def _one_draw(self, count):
+        """Return the noise's law, with `count` nodes if it is normal."""
         noise = NOISES[self.noise](self.sigma)
         if isinstance(noise, Gaussian):
-            draws = self.local_steps * (1 if self.sampled else self.clients)
-            values, chances = np.polynomial.hermite_e.hermegauss((21, 9, 7, 5)[draws - 1])
+            values, chances = np.polynomial.hermite_e.hermegauss(count)
         elif isinstance(noise, Outliers):
             values = noise.unit * np.array([-1, 1, -noise.factor, noise.factor])
             chances = np.repeat([1 - noise.chance, noise.chance], 2)
         else:
             p = getattr(noise, "p", 0.5)
             values, chances = np.array([1 - p, -p]) / (p * (1 - p)) ** 0.5, np.array([p, 1 - p])
-        return self.sigma * values, chances / chances.sum()
+        return list(zip(self.sigma * values, chances / chances.sum(), strict=True))
 
 
 def family(count):
