@@ -7,14 +7,14 @@ from fedbias import Algorithm, Round, State, register, validate
 class DPFedAvg(Algorithm):
     """FedAvg that clips each client's update, and adds normal noise to their mean.
 
-    With local steps from θᵢ = x, n clients present, and a standard normal vector ζ:
+    With local steps from θᵢ = x, client i's share sᵢ of the average, and a standard normal ζ:
 
         θᵢ ← θᵢ − γ gᵢ(θᵢ)
         Δᵢ = (θᵢ − x) / max(1, |θᵢ − x| / C)
-        x⁺ = x + average(Δ) + z C ζ / n
+        x⁺ = x + average(Δ) + z C max(sᵢ) ζ
 
-    C / n bounds one client's part of the mean only if all count equally. With unequal weights, or
-    a client that is drawn twice and is one of the n, z overstates the privacy.
+    C max(sᵢ) bounds any one client's part of the mean, whatever its weight and however often it
+    is drawn. For n clients that count equally it is C / n.
 
     Args:
         clip: C.
@@ -47,5 +47,5 @@ class DPFedAvg(Algorithm):
         mean = round_.average(update / excess)
         if not self.noise_multiplier:
             return {"x": x + mean}
-        noise = self.noise_multiplier * self.clip * round_.normal(x.shape)
-        return {"x": x + mean + noise / round_.present.sum()}
+        sensitivity = self.clip * round_.shares.amax()
+        return {"x": x + mean + self.noise_multiplier * sensitivity * round_.normal(x.shape)}

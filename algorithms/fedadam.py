@@ -22,8 +22,9 @@ class FedAdam(Algorithm):
         v⁺ = β₂ v + (1 − β₂) Δ²
         x⁺ = x + η m⁺ / (√v⁺ + τ)
 
-    Both moments start at 0. They are not debiased, which would change only the first rounds. The
-    round has no second derivative at v = 0, so its bias is measured and not predicted.
+    Both moments start at 0, and are not debiased. Debiasing would change the first few times
+    1 / (1 − β₂) rounds, but not the stationary law. The round has no second derivative at v = 0,
+    so its bias is measured and not predicted.
 
     Args:
         server_step_size: η.

@@ -57,6 +57,11 @@ class Round:
     _loop: Callable[[Callable[[Any, Step], Any], Any, int], Any]
     _draws: Draws
 
+    @property
+    def shares(self) -> Tensor:
+        """(clients, 1). Each client's part in `average`: 0 if it is absent, and 1 in all."""
+        return self._shares
+
     def gradient(self, theta: Tensor, step: Step, half: int | None = None) -> Tensor:
         """Return the clients' noisy gradients, (clients, dim), at `theta`, (dim,) or the same.
 

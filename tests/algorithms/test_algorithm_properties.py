@@ -131,3 +131,44 @@ def test_corrected_methods_reach_the_weighted_optimum(algorithm):
     problem = {"objective": curved(), "noise": "none", "step_size": 0.05, "local_steps": STEPS}
     assert_same(fedbias.predict(algorithm=algorithm, **problem).bias, 0)
     assert abs(fedbias.predict(algorithm="fedavg", **problem).bias).max() > 1e-3
+
+
+# The median counts clients, and a graph says how many there are.
+@every_algorithm(but=(*CLIENT_DRAWS, *ON_GRAPH, "FedMedian"))
+def test_a_client_of_twice_the_weight_counts_as_two(name):
+    arrays = unlike_clients(5)
+    twice = [0, *range(CLIENTS)]
+    split = {key: value[twice] for key, value in arrays.items()}
+    split["weights"][:2] /= 2
+    algorithm = getattr(algorithms, name)(*([0.1, 0] if name == "DPFedAvg" else []))
+    settings = {"noise": "none", "start": START, "step_size": 0.06, "rounds": 4, "compile": False}
+    assert_same(
+        *(
+            fedbias.trajectory(algorithm=algorithm, objective=MultiLogCosh(**a), **settings)
+            for a in (arrays, split)
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("weights", "sampling", "mean_square_share"),
+    [
+        ([1, 9], {}, 0.9**2),
+        ([1, 1, 8], {"participation": 2}, (0.5**2 + 2 * (8 / 9) ** 2) / 3),
+        ([1, 1], {"participation": 2, "sampling": "weighted"}, (0.5**2 + 1) / 2),
+    ],
+)
+def test_privacy_noise_covers_the_largest_share(weights, sampling, mean_square_share):
+    path = fedbias.trajectory(
+        algorithm=algorithms.DPFedAvg(clip=2, noise_multiplier=3),
+        objective=fedbias.objectives.Quadratic(weights=weights),
+        noise="none",
+        step_size=0.1,
+        start=0,
+        rounds=1,
+        chains=4000,
+        **sampling,
+        compile=False,
+    )
+    squares = (path[:, 1, 0] / 6) ** 2
+    assert abs(squares.mean() - mean_square_share) < 4 * squares.std() / len(squares) ** 0.5

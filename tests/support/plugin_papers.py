@@ -84,12 +84,12 @@ class FedAdaptive(Paper):
 
 
 class DPFedAvg(Paper):
-    """Updates clipped to the norm C, and noise of deviation z C / m on the mean of m clients."""
+    """Updates clipped to the norm C, and noise of z times the most that one can move the mean."""
 
     def round(self, g, S):
         Delta = {i: self.sgd(g, i, self.x) - self.x for i in S}
         clipped = {i: Delta[i] * min(1, self.C / np.linalg.norm(Delta[i])) for i in S}
-        noise = self.z * self.C / len(S) * self.drawn if self.z else 0
+        noise = self.z * self.C * max(S.values()) * self.drawn if self.z else 0
         self.x = self.x + sum(S[i] * clipped[i] for i in S) + noise
 
 
