@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fedbias import Objective, SettingTypeError, register
 
+from . import _shapes
+
 
 @register("from_gradient")
 class FromGradient(Objective):
@@ -34,6 +36,7 @@ class FromGradient(Objective):
         weights: object = None,
     ) -> None:
         super().__init__(dim, clients, weights)
+        _shapes.require_room(self.dim)
         if not callable(fn):
             raise SettingTypeError(f"fn must be a function, not {fn!r}.")
         self.fn = fn
@@ -44,4 +47,4 @@ class FromGradient(Objective):
     def forward(self, theta: Tensor) -> Tensor:
         """Return `fn(theta)`."""
         value: Tensor | np.ndarray = self.fn(theta)
-        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        return torch.tensor(value, device=theta.device) if isinstance(value, np.ndarray) else value

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fedbias import Objective, register, validate
 
+from . import _shapes
+
 # Quadrature up to `_NEAR`, and a series beyond it, each exact to double precision on its side.
 _NEAR, _NODES, _TERMS = 2.0, 14, 9
 _PLACES, _SHARES = (part.tolist() for part in np.polynomial.legendre.leggauss(_NODES))
@@ -35,6 +37,7 @@ class LogCosh(Objective):
 
     def __init__(self, weight: float = 0.5, dim: int = 1) -> None:
         super().__init__(dim)
+        _shapes.require_room(self.dim)
         self.weight = validate.real("weight", weight)
 
     def forward(self, theta: Tensor) -> Tensor:

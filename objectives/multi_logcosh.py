@@ -2,10 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from fedbias import Objective, SettingError, matvec, register, validate
+from fedbias import Objective, SettingError, matvec, register
 
 from . import _shapes
 from .logcosh import log_cosh, log_cosh_integral
@@ -50,7 +49,7 @@ class MultiLogCosh(Objective):
             "hessian": (matrix, 2),
             "minimizer": (_shapes.vectors("minimizer", minimizer, dim), 1),
             "direction": (_shapes.vectors("direction", direction, dim), 1),
-            "weight": (torch.from_numpy(validate.array("weight", weight)), 0),
+            "weight": (_shapes.numbers("weight", weight), 0),
         }
         if arrays["weight"][0].ndim > 1:
             raise SettingError("weight must be a number, or one number for each client.")

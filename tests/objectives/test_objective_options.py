@@ -133,3 +133,23 @@ def test_a_plugin_may_use_the_name_loss_for_its_own_ends():
 def test_labelled_weights_go_by_label():
     for weights in (pd.Series([0, 1, 1, 1]).value_counts(), {1: 3, 0: 1}):
         assert Quadratic(1, [[0], [1]], weights).weights.tolist() == [0.25, 0.75]
+
+
+def test_a_gradient_from_numpy_goes_to_the_device_of_theta():
+    objective = FromGradient(lambda theta: np.ones(theta.shape), DIM)
+    assert objective(THETA.to("meta")).device.type == "meta"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: LogCosh(dim=10**12),
+        lambda: FromGradient(torch.sinh, 10**12),
+        lambda: FromLoss(torch.sum, 10**30),
+        lambda: Quadratic(np.broadcast_to(1.0, (10**7, 10**7))),
+        lambda: LinearSystem(1.0, torch.ones(1).expand(10**14, 1)),
+    ],
+)
+def test_an_absurd_size_is_refused_before_anything_is_made(build):
+    with pytest.raises(fedbias.SettingError, match=r"GB of memory, and this process may use"):
+        build()
