@@ -13,6 +13,9 @@ from .errors import SettingError, SettingTypeError, nearest
 Array = NDArray[np.float64]
 
 EPS = float(np.finfo(np.float64).eps)  # the relative round-off of one operation
+# Relative: two ways to compute one number agree far better, and a mistake shows far more. The
+# second is for plugins that compute in single precision.
+SAME, SAME_IN_SINGLE = 1e-9, 1e-5
 
 
 def real(name: str, value: object) -> float:

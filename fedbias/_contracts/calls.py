@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from fedbias._base.errors import FedbiasError, PluginError
@@ -17,11 +16,20 @@ def blaming(plugin: object, method: str, given: str = "") -> Iterator[None]:
     except (FedbiasError, MemoryError):
         raise
     except Exception as error:
-        reason = (str(error).splitlines() or [""])[0].rstrip(".")
         raise PluginError(
             f"{type(plugin).__name__}.{method} failed{given and f' on {given}'} "
-            f"with {type(error).__name__}: {reason}."
+            f"with {type(error).__name__}: {first_line(error)}."
         ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of an error's message, as a clause."""
+    return (str(error).strip().splitlines() or [""])[0].rstrip(".:")
+
+
+def overrides(plugin: object, base: type, *methods: str) -> bool:
+    """Say whether the plugin's class replaces any of these methods of `base`."""
+    return any(getattr(type(plugin), name) is not getattr(base, name) for name in methods)
 
 
 def declares(plugin: object, claim: str, *methods: str) -> bool:
@@ -53,30 +61,3 @@ def expect(value: object, like: Tensor, what: str, axes: str = "shape") -> Tenso
             "keep tensors with register_buffer."
         )
     return value
-
-
-def identical(first: Tensor, second: Tensor) -> bool:
-    """Say whether two results of one call are the same, up to the order of parallel sums."""
-    slack = 1e-13 * float(first.double().nan_to_num().abs().max()) if first.numel() else 0.0
-    return torch.allclose(first.double(), second.double(), rtol=0, atol=slack, equal_nan=True)
-
-
-def checked_call(plugin: torch.nn.Module, theta: Tensor, *around: object) -> Tensor:
-    """Call an objective, or a noise model with `around` its objective and innovation, twice.
-
-    The result must be shaped like `theta`, the same both times, and leave `theta` alone.
-    """
-    name, given = type(plugin).__name__, theta.clone()
-    with blaming(plugin, "forward", f"theta of shape (clients, dim) = {tuple(theta.shape)}"):
-        first = plugin(*around[:1], given, *around[1:])
-        changed = not identical(theta, given)
-        second = plugin(*around[:1], theta.clone(), *around[1:])
-    expect(first, theta, f"The result of {name}.forward", "shape (clients, dim) =")
-    if changed:
-        raise PluginError(f"{name}.forward changes theta in place; return a new tensor instead.")
-    if not identical(first, second):
-        raise PluginError(
-            f"{name}.forward gives two results for one input; it must keep no state and draw no "
-            "random numbers of its own (only a noise model's sample may, from its stream)."
-        )
-    return first.detach()  # type: ignore[no-any-return]

@@ -7,18 +7,14 @@ from torch import Tensor
 
 from fedbias._base import validate
 from fedbias._base.errors import SettingError
-from fedbias._base.random.probes import Probe
 from fedbias._base.random.stream import Stream
 
-from .calls import blaming, declares
+from .calls import declares, overrides
 from .linalg import matvec
 from .objective import Objective
 from .plugin import Plugin
 
 Shape = tuple[int, ...]
-
-_TRIED = 64  # of any number of identical clients, on which `select` is tried
-_SAME = 1e-4  # relative: round-off stays below this, even in single precision
 
 
 class Noise(Plugin):
@@ -96,7 +92,7 @@ class Noise(Plugin):
         `clients` is (k,), int64, and may repeat. This runs under `vmap` and while tracing, so it
         may use only tensor operations on `clients`.
         """
-        return self if self.clients is None and type(self).draw is Noise.draw else None
+        return self if self.clients is None and not overrides(self, Noise, "draw") else None
 
     def draw_among(
         self, stream: Stream, draws: int, objective: Objective, clients: Tensor
@@ -112,11 +108,6 @@ class Noise(Plugin):
         return (
             torch.arange(clients, device="cpu").reshape(-1, *[1] * (len(shape) - 1)).expand(shape)
         )
-
-    def _mixed(self, objective: Objective, values: Tensor, drawn: bool) -> Tensor:
-        if not mixes(self) or (drawn and type(self).draw is not Noise.draw):
-            return values
-        return self.mix(objective, values.double())
 
 
 class AdditiveNoise(Noise):
@@ -168,65 +159,6 @@ class AdditiveNoise(Noise):
         light, root = copy.copy(self), self._root.index_select(0, clients)
         vars(light).update(clients=len(clients), _buffers=self._buffers | {"_root": root})
         return light
-
-
-def mixes(noise: Noise) -> bool:
-    """Say whether a model correlates the steps of a round."""
-    return type(noise).mix is not Noise.mix
-
-
-def mixed(noise: Noise, objective: Objective, values: Tensor, drawn: bool) -> Tensor:
-    """Return what each step of a round receives, given its draws or else its innovations."""
-    return noise._mixed(objective, values, drawn)
-
-
-def selects(noise: Noise, objective: Objective, clients: int) -> bool:
-    """Say whether a round of a few of `clients` clients may use `select` and `draw_among`."""
-    with blaming(noise, "select"):
-        held = [*noise.buffers(), *objective.buffers()]
-        device = held[0].device if held else torch.device("cpu")
-        if noise.select(torch.zeros(1, dtype=torch.int64, device=device)) is None:
-            return False
-    if type(noise).draw_among is not Noise.draw_among:
-        return declares(noise, "draw_among", "draw", "sample")
-    with blaming(noise, "shape"):
-        whole, one, two = (tuple(noise.shape(objective, n)) for n in (clients, 1, 2))
-    by_client = (whole, one, two) == tuple((n, *whole[1:]) for n in (clients, 1, 2))
-    if not by_client or type(noise).draw is not Noise.draw:
-        return False
-    return _keeps_gradients(noise, objective, objective.clients or min(clients, _TRIED), device)
-
-
-@torch.no_grad()
-def _keeps_gradients(noise: Noise, objective: Objective, clients: int, on: torch.device) -> bool:
-    """Try `select`, since a model may hold numbers for each client without saying so."""
-    clients, stream = noise.clients or clients, Probe.SELECTION.stream(on)
-    chosen = torch.tensor([-1, 0, -1], device=on) % clients
-    few, among = noise.select(chosen), objective.select(chosen)
-    if few is None or among is None:
-        return False
-    theta = stream.uniform((clients, objective.dim))
-    innovation = stream.normal(noise.shape(objective, clients))
-    try:
-        if (memory := noise.init(torch.zeros_like(innovation))) is not None:
-            own = few.advance(memory[chosen], innovation[chosen])
-            innovation = noise.advance(memory, innovation)
-        else:
-            own = innovation[chosen]
-        whole, part = noise(objective, theta, innovation), few(among, theta[chosen], own)
-        few.sample(stream, few.shape(among, len(chosen)))
-        return torch.allclose(part, whole[chosen], 0, _SAME * float(whole.abs().max()))
-    except Exception:  # a round on all clients follows, and reports any fault that is real
-        return False
-
-
-def declared_tail(noise: Noise, objective: Objective, chance: float) -> float | None:
-    """Return `noise.tail`, unless it is inherited from a class that draws otherwise."""
-    if not declares(noise, "tail", "sample", "draw", "pick"):
-        return None
-    with blaming(noise, "tail"):
-        size = noise.tail(objective, chance)
-    return None if size is None else validate.non_negative(f"{type(noise).__name__}.tail", size)
 
 
 def _square_root(matrix: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from .halves import asking
+from fedbias._base.errors import SettingError
 
 Step = int | Tensor
 Size = int | Sequence[int]
@@ -53,7 +53,7 @@ class Round:
     steps: Tensor
     _shares: Tensor
     _unequal: bool
-    _gradient: Callable[[Tensor, Step], Tensor]
+    _gradient: Callable[[Tensor, Step, int | None], Tensor]
     _loop: Callable[[Callable[[Any, Step], Any], Any, int], Any]
     _draws: Draws
 
@@ -69,8 +69,9 @@ class Round:
         more as the algorithm declares in `extra_draws`. A `half` of 0 or 1 uses that half of the
         step's batch: the two average to the whole, and each has twice its variance.
         """
-        with asking(half):
-            return self._gradient(theta.expand(len(self.weights), theta.shape[-1]), step)
+        if half is not None and (isinstance(half, bool) or half not in (0, 1)):
+            raise SettingError(f"half must be 0, 1 or None, not {half!r}.")
+        return self._gradient(theta.expand(len(self.weights), theta.shape[-1]), step, half)
 
     def descend(
         self,

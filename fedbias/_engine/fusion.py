@@ -156,7 +156,7 @@ def fuse(
         CompileError: If there is no compiler, or the round cannot be compiled. If the native
             kernel fails but torch.compile's serves, that is a `FallbackWarning`.
     """
-    if not dynamics.vectorised:
+    if dynamics.vmap_obstacle:
         raise CompileError(
             "The round cannot be compiled: it uses NumPy, or branches on a tensor's value."
         )

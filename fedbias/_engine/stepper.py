@@ -8,10 +8,9 @@ from torch import Tensor
 
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import Step, unrolled
-from fedbias._model.round.cost import Cost
-from fedbias._model.round.dynamics import MEMORY, Dynamics, Loop
+from fedbias._model.round.cost import Cost, Profile
+from fedbias._model.round.dynamics import MEMORY, Dynamics, Gradient, Loop
 from fedbias._model.round.inputs import Inputs
-from fedbias._model.round.preflight import Profile
 
 from .compile.shortcut import Round, Shortcut, eagerly
 from .fusion import Chores, Kernel, Sums, fuse, saving
@@ -135,13 +134,14 @@ class Stepper:
         """Run one round, and return what is to be summed over rounds."""
         local: dict[Step, Tensor] = {}
 
-        def watch(theta: Tensor, step: Step) -> None:
+        def watch(real: Gradient, theta: Tensor, noise: Tensor, step: Step) -> Tensor:
             local.setdefault(step, theta)
+            return real(theta, noise)
 
         watching = None if self._optimum is None else watch
         seen = {} if self._control is None else {"control": self._control(state, inputs, loop)}
         result = self.dynamics.simulate(
-            state, inputs, scale, watching, in_place, step_size=step_size, loop=loop
+            state, inputs, scale, in_place, oracle=watching, step_size=step_size, loop=loop
         )
         offset = result["x"] - self._centre
         seen |= {"x": offset, "square": offset * offset}
@@ -154,7 +154,7 @@ class Stepper:
         seen = {"moment x": (state["x"] - optimum).square()}
         for key, value in state.items():
             if key not in ("x", MEMORY):
-                per_client = value.ndim > 1 and len(value) == len(weights)
+                per_client = key in self.dynamics.client_entries
                 square = value.square()
                 seen[f"moment {key}"] = (
                     (square.movedim(0, -1) @ weights[:, 0]) if per_client else square

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,32 +13,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedbias._base import validate
+from fedbias._base import memory, validate
 from fedbias._base.errors import PluginError, SettingError, SettingTypeError
 from fedbias._base.progress import Progress
 from fedbias._base.settings import Availability, Epochs, FederationSettings, PerClient
 from fedbias._base.validate import Array
 from fedbias._contracts import registry
 from fedbias._contracts.algorithm import Algorithm
+from fedbias._contracts.calls import first_line, overrides
 from fedbias._contracts.noise import Noise
-from fedbias._contracts.objective import Objective
+from fedbias._contracts.objective import Objective, RowObjective
 from fedbias._contracts.plugin import digest
+from fedbias._contracts.row_noise import RowNoise
 
-from .fitted_noise import epoch_steps, fitted
-from .optimum.search import Optimum, find_optimum
-from .wrapped import label_of, unwrapped
+from .checks.purity import check_noise, check_objective
+from .halves import halve
+from .optimum.search import Optimum, find_optimum, initial_point
+from .sampler import Half, Sampler
 
 M = TypeVar("M", bound=torch.nn.Module)
 
 # Stands for clients=math.inf: its reciprocal is below round-off.
 INFINITELY_MANY = 2**62
 _MOST_CHANCES_SHOWN = 8
+_FEW = 64  # of any number of identical clients: the most that checks and predictions compute with
+# Numbers that a round and its derivatives hold at once: for each coordinate of a local iterate,
+# for each innovation, and for each coordinate of a batch's row.
+_HELD_PER_COORDINATE, _HELD_PER_INNOVATION, _HELD_PER_ROW = 40, 8, 2
 _DEFAULTS: dict[str, Any] = {"noise": "rademacher", "clients": 32, "local_steps": 2}
 
 
 @dataclass(frozen=True)
 class Federation:
-    """An algorithm, an objective and a noise model, on a number of clients."""
+    """An algorithm, an objective and a noise model, on a number of clients.
+
+    Attributes:
+        sampler: The objective and the noise model, in the form that the core uses.
+        fixed_clients: Whether a plugin or `steps` allows no other number of clients.
+        search: Returns the optimum. Copies of a federation share it, and it searches only once.
+        progress: Whether a long set-up shows its progress; None means on a terminal.
+        split: Whether each batch is drawn with halves, for a cure that compares them.
+        half: The half that this run trains on, if it is split.
+    """
 
     algorithm: Algorithm
     objective: Objective
@@ -46,31 +64,77 @@ class Federation:
     participation: int | Availability | None  # whose chances are an array, () or (clients,)
     sampling: str
     device: torch.device
-    fixed_clients: bool  # whether a plugin or `steps` allows no other number of clients
-    start: Tensor | None = None
-    given_optimum: Tensor | None = None
-    progress: bool | None = None  # whether a long set-up shows its progress; None on a terminal
+    sampler: Sampler
+    fixed_clients: bool
+    start: Tensor | None
+    given_optimum: Tensor | None
+    search: Callable[[], Optimum]
+    progress: bool | None
+    split: bool = False
+    half: Half = None
 
     @property
     def local_steps(self) -> int:
         """The largest number of local steps."""
         return self.steps if isinstance(self.steps, int) else max(self.steps.steps)
 
-    def optimum(self) -> Optimum:
-        """Find the root of the mean gradient, unless it was given."""
-        with Progress(self.progress) as bar:
-            return find_optimum(
-                self.objective, self.device, self.start, self.given_optimum, bar.show
-            )
+    @property
+    def draws_per_round(self) -> int:
+        """The number of independent gradient draws of a client."""
+        return self.local_steps + self.algorithm.extra_draws
 
-    def point(self, name: str, value: object) -> Tensor:
-        """Read a number or a (dim,) array as a point."""
-        dim, array = self.objective.dim, validate.array(name, value)
-        if array.shape not in ((), (dim,)):
-            raise SettingError(
-                f"{name} must be a number or have shape ({dim},), not {array.shape}."
-            )
-        return torch.from_numpy(array).to(self.device).expand(dim).clone()
+    @property
+    def optimum(self) -> Optimum:
+        """The root of the mean gradient, or the point that was given in its place."""
+        self.check()
+        return self.search()
+
+    @property
+    def first_x(self) -> Tensor:
+        """Where a run of finite length begins."""
+        return initial_point(self.objective, self.device) if self.start is None else self.start
+
+    def with_optimum(self, optimum: Optimum) -> "Federation":
+        """Return the federation with an optimum that was found for the same objective."""
+        return dataclasses.replace(self, search=lambda: optimum)
+
+    def on_half(self, half: Half) -> "Federation":
+        """Return the run on one half of each batch, or on the whole, with draws that all share."""
+        return dataclasses.replace(self, split=True, half=half)
+
+    def sampler_for(self, halves: bool) -> Sampler:
+        """Return the source of a round's gradients, given whether the algorithm asks for halves."""
+        extra_draws = bool(self.algorithm.extra_draws)
+        sampler = halve(self.sampler, extra_draws) if halves else self.sampler
+        return halve(sampler, extra_draws).on(self.half) if self.split else sampler
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """Refuse a round that is too large to hold, and gradients that break their contract."""
+        if "purity" in self.sampler.passed:
+            return
+        # Identical clients may be infinitely many, and a few of them show all that there is to see.
+        clients = self.clients if self.fixed_clients else min(self.clients, _FEW)
+        self.require_memory(self.sampler, clients)
+        x = self.first_x if self.given_optimum is None else self.given_optimum
+        check_objective(self.objective, x)
+        check_noise(self.sampler, x.repeat(clients, 1), self.draws_per_round)
+        self.sampler.passed.add("purity")
+
+    def require_memory(self, sampler: Sampler, clients: int) -> None:
+        """Refuse a round on so many clients if it cannot be held."""
+        dim, batch = self.objective.dim, self.noise.size if isinstance(self.noise, RowNoise) else 0
+        held = (_HELD_PER_COORDINATE + _HELD_PER_ROW * batch) * clients * dim
+        held += _HELD_PER_INNOVATION * math.prod(sampler.shape(clients))
+        batches = f", batches of {batch:,} rows" if batch else ""
+        predictable = not self.fixed_clients and clients > _FEW
+        memory.require(
+            self.device,
+            8.0 * self.draws_per_round * held,
+            f"A round of {clients:,} clients, {self.local_steps:,} local steps{batches} and {dim=}",
+            "lower those numbers"
+            + "; for identical clients, fedbias.predict costs the same at any number" * predictable,
+        )
 
     def coordinates(self) -> tuple[str, ...]:
         """Return a name for each coordinate."""
@@ -82,10 +146,11 @@ class Federation:
     def describe(self) -> dict[str, Any]:
         """Return the settings as plain values."""
         given = {} if self.given_optimum is None else {"optimum": self.given_optimum.tolist()}
+        part = "" if self.half is None else f"half {self.half} of "
         return {
             "algorithm": registry.label(self.algorithm),
             "objective": registry.label(self.objective),
-            "noise": label_of(self.noise),
+            "noise": part + registry.label(self.noise),
             "clients": math.inf if self.clients == INFINITELY_MANY else self.clients,
             "local_steps": self.steps if isinstance(self.steps, int) else list(self.steps.steps),
             "participation": _described(self.participation),
@@ -104,9 +169,9 @@ def resolve(settings: FederationSettings, *, allow_infinite: bool = False) -> Fe
         value = getattr(settings, name)
         return (_DEFAULTS | dict(objective.defaults))[name] if value is None else value
 
-    noise = _prepared(unwrapped(registry.resolve("noise", chosen("noise"))), device)
+    noise = _prepared(registry.resolve("noise", chosen("noise")), device)
     given = chosen("local_steps")
-    steps = epoch_steps(given, objective, noise) if isinstance(given, Epochs) else _steps(given)
+    steps = _epoch_steps(given, objective, noise) if isinstance(given, Epochs) else _steps(given)
     chances = _chances(settings.participation)
     demands = {
         "the objective has": objective.clients,
@@ -134,16 +199,44 @@ def resolve(settings: FederationSettings, *, allow_infinite: bool = False) -> Fe
         participation = None if (chances == 1).all() else Availability(chances)
     _check_support(algorithm, isinstance(steps, PerClient), participation is not None)
     most = steps if isinstance(steps, int) else max(steps.steps)
-    noise = fitted(noise, algorithm, objective, clients, most, device)
-    federation = Federation(
-        algorithm, objective, noise, clients, steps, participation, sampling, device, bool(fixed)
-    )
+    sampler = Sampler(noise, objective, most, device)
     start, optimum = (
-        None if (value := getattr(settings, name)) is None else federation.point(name, value)
+        None
+        if (value := getattr(settings, name)) is None
+        else _point(name, value, objective, device)
         for name in ("start", "optimum")
     )
-    shown = getattr(settings, "progress", None)
-    return dataclasses.replace(federation, start=start, given_optimum=optimum, progress=shown)
+    progress = getattr(settings, "progress", None)
+
+    @functools.cache
+    def search() -> Optimum:
+        with Progress(progress) as bar:
+            return find_optimum(objective, device, start, optimum, bar.show)
+
+    return Federation(
+        algorithm=algorithm,
+        objective=objective,
+        noise=noise,
+        clients=clients,
+        steps=steps,
+        participation=participation,
+        sampling=sampling,
+        device=device,
+        sampler=sampler,
+        fixed_clients=bool(fixed),
+        start=start,
+        given_optimum=optimum,
+        search=search,
+        progress=progress,
+    )
+
+
+def _point(name: str, value: object, objective: Objective, device: torch.device) -> Tensor:
+    """Read a number or a (dim,) array as a point."""
+    dim, array = objective.dim, validate.array(name, value)
+    if array.shape not in ((), (dim,)):
+        raise SettingError(f"{name} must be a number or have shape ({dim},), not {array.shape}.")
+    return torch.from_numpy(array).to(device).expand(dim).clone()
 
 
 def _device(given: object) -> torch.device:
@@ -153,8 +246,9 @@ def _device(given: object) -> torch.device:
         probe = torch.zeros(1, dtype=torch.float64, device=given)
         probe.cpu()
     except Exception as error:
-        reason = str(error).splitlines()[0].rstrip(".")
-        raise SettingError(f"device {str(given)!r} cannot be used here: {reason}.") from error
+        raise SettingError(
+            f"device {str(given)!r} cannot be used here: {first_line(error)}."
+        ) from error
     return probe.device
 
 
@@ -193,6 +287,24 @@ def _steps(given: object) -> int | PerClient:
     if not given.steps:
         raise SettingError("PerClient needs one number of local steps for each client.")
     return PerClient(*(validate.count("Each of local_steps", count) for count in given.steps))
+
+
+def _epoch_steps(epochs: Epochs, objective: Objective, noise: Noise) -> PerClient:
+    """Return the local steps in which each client passes so often over its rows."""
+    passes = validate.count("The number of Epochs", epochs.passes)
+    if not isinstance(objective, RowObjective):
+        raise SettingError(
+            f"{epochs} counts passes over rows of data, and {type(objective).__name__} has no "
+            "rows; give local_steps as a number."
+        )
+    if isinstance(noise, RowNoise):
+        return PerClient(*(passes * -(-objective.site_rows // noise.size)).tolist())
+    if overrides(noise, Noise, "draw"):
+        raise SettingError(
+            f"{epochs} cannot tell how many rows {type(noise).__name__} draws for a step; give "
+            "local_steps as a number, or derive the noise from fedbias.RowNoise."
+        )
+    return PerClient(*[passes] * len(objective.sizes))
 
 
 def _chances(given: object) -> Array | None:

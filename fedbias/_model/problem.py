@@ -13,11 +13,15 @@ from .optimum.search import Optimum
 
 @dataclass(frozen=True)
 class Problem:
-    """A federation at one step size, with the optimum that its bias is measured from."""
+    """A federation at one step size."""
 
     federation: Federation
     step_size: float
-    optimum: Optimum
+
+    @property
+    def optimum(self) -> Optimum:
+        """The point that the bias is measured from. It is sought when it is first needed."""
+        return self.federation.optimum
 
     def at(self, step_size: float) -> "Problem":
         """Return the same problem at another step size."""
@@ -39,9 +43,7 @@ class Problem:
 def pose(federation: Federation, step_size: object) -> tuple[Problem, bool]:
     """Return the problem, and whether its step size was derived rather than given."""
     declared = declared_step_size(step_size, federation)
-    optimum = federation.optimum()
-    step_size = declared or cautious_step_size(federation, optimum)
-    return Problem(federation, step_size, optimum), not declared
+    return Problem(federation, declared or cautious_step_size(federation)), not declared
 
 
 def declared_step_size(given: object, federation: Federation) -> float | None:
@@ -50,9 +52,9 @@ def declared_step_size(given: object, federation: Federation) -> float | None:
     return None if value is None else validate.positive("step_size", value)
 
 
-def cautious_step_size(federation: Federation, optimum: Optimum) -> float:
+def cautious_step_size(federation: Federation) -> float:
     """Return a round step size at which the stiffest client's local steps move it half way."""
-    limit = 1 / (optimum.largest_curvature * max(2 * federation.local_steps, 8))
+    limit = 1 / (federation.optimum.largest_curvature * max(2 * federation.local_steps, 8))
     return rounded_down(limit)
 
 

@@ -12,11 +12,9 @@ from fedbias._base.validate import Array
 from fedbias._engine.fusion import Compiler, read_compile
 from fedbias._engine.stepper import Stepper, block_length
 from fedbias._model.federation import resolve
-from fedbias._model.optimum.search import initial_point
 from fedbias._model.problem import declared_step_size, pose
 from fedbias._model.round.cohort import cheapest
-from fedbias._model.round.dynamics import Dynamics
-from fedbias._model.round.preflight import preflight
+from fedbias._model.round.preflight import prepare
 
 
 @takes(SimulationSettings)
@@ -33,14 +31,13 @@ def trajectory(settings: SimulationSettings) -> Array:
         federation = resolve(settings)
         chains = validate.count("chains", 1 if settings.chains is None else settings.chains)
         rounds = validate.count("rounds", 100 if settings.rounds is None else settings.rounds, 0)
-        start = federation.start
-        start = initial_point(federation.objective, federation.device) if start is None else start
+        start = federation.first_x
         seed = validate.count("seed", settings.seed, 0)
         compiler = Compiler(read_compile(settings.compile))
         step_size = declared_step_size(settings.step_size, federation)
         step_size = step_size or stable_steady_state(*pose(federation, None)).problem.step_size
-        dynamics = Dynamics(federation, step_size)
-        dynamics, profile = cheapest(dynamics, preflight(dynamics, start), start)
+        dynamics = cheapest(prepare(federation, step_size, start), start)
+        profile = dynamics.profile
         size = chains * (
             8.0 * (rounds + 1) * len(start) + 160 * profile.cost.widest + 16 * profile.carried
         )

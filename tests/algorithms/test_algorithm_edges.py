@@ -21,9 +21,8 @@ from fedbias import algorithms
 from fedbias._base.settings import FederationSettings
 from fedbias._contracts.registry import label
 from fedbias._model.federation import resolve
-from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.inputs import PARTICIPANTS, at
-from fedbias._model.round.preflight import preflight
+from fedbias._model.round.preflight import prepare
 
 BUILT_IN = [getattr(algorithms, name)() for name in algorithms.__all__]
 VARIANTS = [CompressedFedAvg(2, "top", error_feedback=True), Mime(0.5)]
@@ -82,8 +81,8 @@ def test_derivatives_are_finite_where_nothing_moves(algorithm, present):
         clients=CLIENTS,
         participation=fedbias.Availability(0.5),
     )
-    dynamics, x = Dynamics(resolve(settings), 0.1), torch.zeros(DIM, dtype=torch.float64)
-    preflight(dynamics, x)
+    x = torch.zeros(DIM, dtype=torch.float64)
+    dynamics = prepare(resolve(settings), 0.1, x)
     inputs = at(dynamics.probe(0, 1), 0) | dynamics.silence()
     inputs[PARTICIPANTS] = torch.full_like(inputs[PARTICIPANTS], present)
 

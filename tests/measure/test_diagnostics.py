@@ -181,7 +181,7 @@ def test_coupled_falls_back_when_its_prediction_is_wrong():
 
 
 def test_coupled_falls_back_when_the_noise_is_not_as_symmetric_as_it_claims(monkeypatch):
-    monkeypatch.setattr("fedbias._analysis.steady_state.rungs.check_symmetry", lambda *_: None)
+    monkeypatch.setattr("fedbias._model.checks.moments.NoiseCheck.symmetry", lambda *_: None)
     noise = fedbias.noise.TwoPoint(0.05)
     noise.symmetric = True
     with pytest.warns(fedbias.FallbackWarning, match="not symmetric"):

@@ -8,8 +8,7 @@ import pytest
 import fedbias
 from fedbias._base.settings import RunSettings
 from fedbias._model.federation import resolve
-from fedbias._model.round.cost import Cost
-from fedbias._model.round.preflight import Profile
+from fedbias._model.round.cost import Cost, Profile
 from fedbias._verbs.measure.level import Level, choose
 from fedbias._verbs.measure.plan import copies_pay, default_chains, make_plan
 from fedbias._verbs.measure.request import read_request
@@ -65,5 +64,5 @@ def test_a_budget_too_small_to_mix_is_refused_with_one_that_is_not():
 
 def test_larger_rounds_get_fewer_chains():
     sizes = (40, 4000, 40_000, 4e6)
-    chains = [default_chains(Profile(*[Cost(40, n, n, True)] * 2, 1, 1)) for n in sizes]
+    chains = [default_chains(Profile(*[Cost(40, n, n, True)] * 2, 1, 1, 1)) for n in sizes]
     assert chains == [256, 32, 16, 8]

@@ -8,10 +8,14 @@ from fedbias.objectives import Logistic, Quadratic
 from plugin_problems import CLIENTS, DIM, clinics
 
 import fedbias
-from fedbias._contracts.noise import selects
+from fedbias._model.sampler import Sampler
 
 COVARIANCES = np.arange(1, CLIENTS + 1)[:, None, None] * (np.eye(DIM) + 0.3)
 CHOSEN = torch.tensor([[3, 0, 3, 2], [1, 3, 0, 2]])
+
+
+def selects(noise, objective, clients):
+    return not Sampler(noise, objective, 1, torch.device("cpu")).selection_obstacle(clients)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,8 @@ from fedbias import Availability, algorithms
 from fedbias._base.settings import FederationSettings
 from fedbias._contracts.registry import label
 from fedbias._model.federation import resolve
-from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.inputs import PARTICIPANTS, at
-from fedbias._model.round.preflight import preflight
+from fedbias._model.round.preflight import prepare
 
 TWO = {"algorithm": "fedavg", "objective": toy(), "step_size": 0.1, "local_steps": 1}
 EVERY = [getattr(algorithms, name)() for name in algorithms.__all__] + [
@@ -62,8 +61,8 @@ def test_clients_come_independently_of_each_other_and_of_the_last_round():
 def test_a_round_to_which_nobody_comes_changes_nothing(algorithm):
     problem = {"algorithm": algorithm, "objective": curved(), "noise": "gaussian"}
     federation = resolve(FederationSettings(**problem, participation=Availability(0.5)))
-    dynamics, x = Dynamics(federation, 0.1), torch.ones(DIM, dtype=torch.float64)
-    preflight(dynamics, x)
+    x = torch.ones(DIM, dtype=torch.float64)
+    dynamics = prepare(federation, 0.1, x)
     inputs = at(dynamics.probe(0, 1), 0)
     everyone, nobody = (inputs | {PARTICIPANTS: x.new_full((CLIENTS,), n)} for n in (1, 0))
     state = dynamics.advance(dynamics.init(x), everyone)

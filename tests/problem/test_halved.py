@@ -19,7 +19,8 @@ from plugin_problems import assert_prediction_holds
 from row_problems import Rows
 
 import fedbias
-from fedbias._model.halved import halve
+from fedbias._model.halves import halve
+from fedbias._model.sampler import Sampler
 
 NOISES = {
     "skewed": TwoPoint(0.3, 0.5),
@@ -67,11 +68,11 @@ def test_the_halves_average_to_the_whole(name):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_over_all_batches_a_half_is_unbiased_and_has_twice_the_covariance(size, replace):
     objective, theta = Rows((6,)), torch.full((1, 2), 0.3, dtype=torch.float64)
-    halved = halve(Minibatch(size, replace=replace), objective, 1, theta.device)
+    halved = halve(Sampler(Minibatch(size, replace=replace), objective, 1, theta.device))
     every = itertools.product(range(6), repeat=size)
     batches = torch.tensor([[rows] for rows in every if replace or len({*rows}) == size])
     whole, *halves = (
-        torch.vmap(lambda rows, h=half: halved.on(h).perturb(objective, theta, rows, None))(batches)
+        torch.vmap(lambda rows, h=half: halved.on(h).perturb(theta, rows))(batches)
         for half in (None, 0, 1)
     )
     for half in halves:
@@ -100,13 +101,18 @@ class Late(fedbias.Algorithm):
         return {"x": round_.average(round_.descend(state["x"], half=half))}
 
 
+def test_halves_may_be_asked_for_in_long_rounds_only():
+    problem = {"objective": Rows(), "local_steps": 30, "step_size": 0.01, "rounds": 3}
+    late, always = (fedbias.trajectory(algorithm=a, **problem) for a in (Late(), OnHalf(0)))
+    np.testing.assert_array_equal(late, always)
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"algorithm": OnHalf(2)}, "half must be 0, 1 or None, not 2"),
         ({"algorithm": OnHalf(True)}, "half must be 0, 1 or None"),
         ({"algorithm": "jackknife_scaffold", "noise": Minibatch(1)}, "batch of one row"),
-        ({"algorithm": Late(), "local_steps": 30}, "did not in a trial round"),
     ],
 )
 def test_bad_input(settings, words):

@@ -15,10 +15,9 @@ from fedbias._base.random.stream import Stream
 from fedbias._base.settings import RunSettings
 from fedbias._model.federation import resolve
 from fedbias._model.round.cohort import CLIENTS, Cohort, cheapest
-from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, at
 from fedbias._model.round.participants import Arrivals, WithoutReplacement, WithReplacement
-from fedbias._model.round.preflight import preflight
+from fedbias._model.round.preflight import prepare
 
 MANY, DIM, STEPS = 160, 2, 3
 WAYS = {
@@ -37,8 +36,10 @@ def unlike(clients=MANY):
 
 def both(**settings):
     settings = {"objective": unlike(), "noise": Gaussian(), "local_steps": STEPS} | settings
-    masked, x = Dynamics(resolve(RunSettings(**settings)), 0.1), torch.zeros(DIM).double()
-    return masked, *cheapest(masked, preflight(masked, x), x), x
+    x = torch.zeros(DIM).double()
+    masked = prepare(resolve(RunSettings(**settings)), 0.1, x)
+    found = cheapest(masked, x)
+    return masked, found, found.profile, x
 
 
 def assert_same_path(masked, cohort, x):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedbias._contracts.linalg import matvec
 from fedbias._contracts.round import Step
+from fedbias._model.round.dynamics import Gradient
 from fedbias._model.round.flat import FlatRound
 
 DOUBLE_ACCURACY = 1e-14  # relative: the round-off of a long chain of operations
@@ -67,15 +68,15 @@ class Autograd:
         widest = clients * self.flat.dim if small else self.flat.cost.widest
         return pull_back(output, leaf, rows, _CHUNK if self.flat.is_wide else widest)
 
-    def _shortcut(self, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+    def _shortcut(self, real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
         """The usual oracle, differentiated in theta through the objective's Hessians."""
         dynamics, fixed = self.flat.dynamics, theta.detach()
         with torch.no_grad():
             hessians = dynamics.federation.objective.curvature(fixed)
         if hessians is None:
-            return dynamics.smooth(theta, innovation, step)
+            return real(theta, innovation)
         self._has_hessians = True
-        return dynamics.smooth(fixed, innovation, step) + matvec(hessians, theta - fixed)
+        return real(fixed, innovation) + matvec(hessians, theta - fixed)
 
 
 class Differences:

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
-from fedbias._contracts.noise import Noise, mixed
 from fedbias._contracts.round import Step
-from fedbias._model.round.dynamics import SHIFT, TOTAL, Dynamics, Loop, Seating
+from fedbias._model.round.dynamics import SHIFT, TOTAL, Dynamics, Loop, Selection
 from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, Inputs
 
 _MOST_OUTCOMES = 64  # of all listed events together; each has a regression of its own
@@ -63,7 +62,7 @@ class OperatingPoint:
 
     def __init__(self, dynamics: Dynamics, masked: Dynamics, centre: Tensor) -> None:
         self.dynamics, self.centre, self.is_masked = dynamics, centre, dynamics is masked
-        federation = masked.federation
+        federation, self.client_entries = masked.federation, masked.client_entries
         theta = centre.expand(federation.clients, -1)
         self.gradients: Tensor = federation.objective(theta)
         self.descent = torch.zeros_like(self.gradients)
@@ -71,9 +70,8 @@ class OperatingPoint:
             slope = federation.objective(theta + self.descent)
             self.descent = self.descent - masked.step_size * slope * (step < masked.steps)
         self.descent = self.descent.nan_to_num(0, 0, 0)
-        self.silent = masked.smooth(theta, masked.no_noise[0], 0)
-        plain = type(federation.noise).draw is Noise.draw
-        self.is_plain = plain and masked.noise_shape == theta.shape
+        self.silent = masked.sampler.smooth(theta, masked.no_noise[0])
+        self.is_plain = masked.sampler.draws_innovations and masked.noise_shape == theta.shape
         self.is_linear = self.is_alike = False
         if masked.first_memory is None:
             self._test_noise(masked, theta)
@@ -82,7 +80,7 @@ class OperatingPoint:
         """See whether gradients are linear in the innovations, and alike in all clients."""
 
         def error(innovation: Tensor) -> Tensor:
-            return masked.smooth(theta, innovation, 0) - self.silent
+            return masked.sampler.smooth(theta, innovation) - self.silent
 
         def vanishes(gap: Tensor, like: Tensor) -> bool:
             return bool((gap.abs() <= _LINEAR * (like.abs() + self.silent.abs()).amax(0)).all())
@@ -137,7 +135,7 @@ class Covariates:
                 continue
             if key + TOTAL in state:
                 value = state[key + TOTAL]
-            elif not self._detail.by_client and self._has_rows(value.shape[len(leading) :]):
+            elif not self._detail.by_client and key in self._near.client_entries:
                 value = value.movedim(len(leading), -1) @ weights
             parts.append(value.reshape(*leading, -1))
         return torch.cat(parts, -1)
@@ -153,16 +151,16 @@ class Covariates:
 
     def terms(self, state: State, inputs: Inputs, loop: Loop) -> list[Term]:
         """Return the covariates of mean zero, as vectors."""
-        seating = self._near.dynamics.seated(state, inputs)
-        few = seating.dynamics
+        selection = self._near.dynamics.selected(state, inputs)
+        few = selection.dynamics
         shares = few.weights
         if few.participants is not None:
             shares = few.participants.shares(inputs[PARTICIPANTS][:, None], few.weights)
             total = shares.sum()
             shares = shares / torch.where(total > 0, total, 1.0)
-        errors = self._errors(seating, loop)
+        errors = self._errors(selection, loop)
         terms: list[Term] = [(self._pooled(shares * each), 0.0) for each in errors]
-        factors = [self._rows(self._near.gradients, seating), state["x"] - self._near.centre]
+        factors = [self._rows(self._near.gradients, selection), state["x"] - self._near.centre]
         for name in few.own_inputs:
             if name in few.small:
                 terms += [(values, 0.0) for values in self._spread(inputs[name], shares, [])]
@@ -172,26 +170,26 @@ class Covariates:
                 spread = self._spread(centred, shares, [*factors, *errors[:1]])
                 terms += [(values, 0.0) for values in spread]
         if few.participants is not None and PARTICIPANTS not in self.listed:
-            terms += self._turnout(seating)
+            terms += self._turnout(selection)
         return terms
 
-    def _errors(self, seating: Seating, loop: Loop) -> list[Tensor]:
+    def _errors(self, selection: Selection, loop: Loop) -> list[Tensor]:
         """Return the noise of each client's gradients, summed by each polynomial: (rows, dim)."""
-        near, federation = self._near, seating.dynamics.federation
-        draws, shapes = seating.inputs[GRADIENTS], self._shapes
-        if seating.clients is not None and shapes.shape[2] > 1:
-            shapes = shapes.index_select(2, seating.clients)
+        near, sampler = self._near, selection.dynamics.sampler
+        draws, shapes = selection.inputs[GRADIENTS], self._shapes
+        if selection.clients is not None and shapes.shape[2] > 1:
+            shapes = shapes.index_select(2, selection.clients)
         raw = self._detail.by_client or near.is_alike or not near.is_linear
         if near.is_plain and raw:
             return list((shapes * draws.double()[:, None]).sum(0).unbind())
         if not near.is_linear:
             return []
-        draws = mixed(federation.noise, federation.objective, draws, True)
-        silent = self._rows(near.silent, seating)
+        draws = sampler.mixed(draws, True)
+        silent = self._rows(near.silent, selection)
         theta = near.centre.expand(silent.shape)
 
         def add(sums: Tensor, step: Step) -> Tensor:
-            noisy = federation.noise.perturb(federation.objective, theta, _at(draws, step), None)
+            noisy = sampler.perturb(theta, _at(draws, step))
             return sums + _at(shapes, step) * (noisy - silent)
 
         zeros = silent.new_zeros(shapes.shape[1], *silent.shape)
@@ -213,33 +211,30 @@ class Covariates:
             yield values.flatten()
             yield from ((values.reshape(-1, 1) * (shares * f).sum(0)).flatten() for f in factors)
 
-    def _turnout(self, seating: Seating) -> Iterator[Term]:
+    def _turnout(self, selection: Selection) -> Iterator[Term]:
         """Yield sums over the clients that came, with their expectations."""
-        few = seating.dynamics
+        few = selection.dynamics
         assert few.participants is not None
-        drawn = few.participants.shares(seating.inputs[PARTICIPANTS][:, None], few.weights)
+        drawn = few.participants.shares(selection.inputs[PARTICIPANTS][:, None], few.weights)
         entries = [
             value.reshape(len(drawn), -1)
-            for key, value in seating.state.items()
-            if key != "x" and self._detail.beyond_x and value.ndim > 1 and len(value) == len(drawn)
+            for key, value in selection.state.items()
+            if self._detail.beyond_x and key in self._near.client_entries
         ]
         if self._detail.by_client:
-            offset = (seating.state["x"] - self._near.centre).expand(len(drawn), -1)
+            offset = (selection.state["x"] - self._near.centre).expand(len(drawn), -1)
             each = torch.cat([torch.ones_like(drawn), offset, *entries], 1)
             yield (drawn * each).flatten(), (self._expected * each).flatten()
             return
-        yield (drawn * self._rows(self._fixed, seating)).sum(0), self._expected_fixed
-        if seating.clients is None or self._follows_weights:
+        yield (drawn * self._rows(self._fixed, selection)).sum(0), self._expected_fixed
+        if selection.clients is None or self._follows_weights:
             expected = (
-                self._expected if seating.clients is None else self._expected.sum() * few.weights
+                self._expected if selection.clients is None else self._expected.sum() * few.weights
             )
             yield from (((drawn * rows).sum(0), (expected * rows).sum(0)) for rows in entries)
 
     def _pooled(self, values: Tensor) -> Tensor:
         return values.flatten() if self._detail.by_client else values.sum(0)
-
-    def _has_rows(self, shape: torch.Size) -> bool:
-        return len(shape) > 1 and shape[0] == len(self._near.dynamics.weights)
 
     def _code(self, inputs: Inputs) -> Tensor:
         events = self._near.dynamics.events
@@ -247,8 +242,8 @@ class Covariates:
         return sum(parts[1:], parts[0])
 
     @staticmethod
-    def _rows(values: Tensor, seating: Seating) -> Tensor:
-        return values if seating.clients is None else values.index_select(0, seating.clients)
+    def _rows(values: Tensor, selection: Selection) -> Tensor:
+        return values if selection.clients is None else values.index_select(0, selection.clients)
 
 
 def _outcomes(near: OperatingPoint, lists: bool) -> tuple[Inputs, Tensor]:

@@ -14,10 +14,9 @@ from torch import Tensor
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import unrolled
-from fedbias._model.round.cost import Cost, count_cost
+from fedbias._model.round.cost import Cost, Profile, count_cost
 from fedbias._model.round.dynamics import Loop
 from fedbias._model.round.inputs import Inputs, at
-from fedbias._model.round.preflight import Profile
 
 from .covariates import DETAILS, Covariates, OperatingPoint
 

@@ -15,10 +15,10 @@ from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
 from fedbias._engine.fusion import Compiler
 from fedbias._engine.stepper import Stepper, block_length
+from fedbias._model.round.cost import Profile
 from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import Inputs
-from fedbias._model.round.preflight import Profile
 
 from .forgetting import SNAPSHOTS, longest_memory
 

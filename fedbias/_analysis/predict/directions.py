@@ -18,8 +18,8 @@ from torch import Tensor
 from fedbias._analysis.linearise.derivative import pull_back, second_derivatives
 from fedbias._analysis.steady_state.outcomes import SteadyState
 from fedbias._base.random.probes import Probe
-from fedbias._contracts.noise import mixed, mixes
 from fedbias._contracts.round import Step
+from fedbias._model.round.dynamics import Gradient
 from fedbias._model.round.inputs import at
 
 from . import given
@@ -79,7 +79,7 @@ class NoiseDirections:
     def _reduced_bases(self, probe: Tensor) -> list[_Basis] | None:
         """Return bases of the innovations that move a gradient: one for each step, if it can be."""
         flat, width = self._flat, len(self._rank)
-        joint = mixes(flat.problem.federation.noise)
+        joint = flat.dynamics.sampler.mixes
         if self._sizes.max() <= _WORTH_REDUCING * flat.dim or (
             joint and self._steps * flat.dim * len(probe) > _LARGEST_JOINT
         ):
@@ -103,10 +103,10 @@ class NoiseDirections:
         identity = torch.eye(flat.dim, dtype=point.dtype, device=point.device)
         found = [[point.new_zeros(0, len(self._rank))] for _ in range(self._steps)]
 
-        def oracle(theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+        def oracle(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
             with torch.enable_grad():
                 leaf = innovation.flatten().clone().requires_grad_()
-                noisy = flat.dynamics.smooth(theta, leaf.reshape(innovation.shape), step)
+                noisy = real(theta, leaf.reshape(innovation.shape))
                 total = noisy.sum(0) + 0 * leaf[0]
             found[step].append(pull_back(total, leaf, identity, flat.profile.smooth_cost.widest))
             return noisy.detach()
@@ -116,10 +116,10 @@ class NoiseDirections:
 
     def _unmixed(self, effects: list[Tensor]) -> Tensor:
         """Return the effects as derivatives in the innovations before their steps are mixed."""
-        federation, zero = self._flat.problem.federation, self._flat.dynamics.no_noise
+        sampler, zero = self._flat.dynamics.sampler, self._flat.dynamics.no_noise
         with torch.enable_grad():
             leaf = self._point.new_zeros(zero.numel(), requires_grad=True)
-            steps = mixed(federation.noise, federation.objective, leaf.reshape(zero.shape), False)
+            steps = sampler.mixed(leaf.reshape(zero.shape), False)
             steps = steps.flatten()
         return pull_back(steps, leaf, torch.block_diag(*effects), len(leaf))
 
@@ -140,11 +140,7 @@ class NoiseDirections:
 def owners(steady: SteadyState) -> Tensor:
     """Return the client that each innovation of one step belongs to."""
     federation = steady.problem.federation
-    return (
-        federation.noise.owners(federation.objective, federation.clients)
-        .flatten()
-        .to(federation.device)
-    )
+    return steady.flat.dynamics.sampler.owners(federation.clients).flatten().to(federation.device)
 
 
 def fewest_directions(steady: SteadyState) -> int:

@@ -38,7 +38,9 @@ def client_axes(problem: Problem) -> Axes | None:
         many = FlatRound(problem.with_clients(clients))
         affordable = max(_LARGEST_TEST // pair.dynamics.no_noise.numel(), clients)
         even = min(problem.federation.clients, affordable) // 2 * 2
-        most = Dynamics(problem.with_clients(even).federation, problem.step_size)
+        most = Dynamics(
+            problem.with_clients(even).federation, problem.step_size, pair.dynamics.halves
+        )
     except FedbiasError:  # the real number of clients will show whether this is the user's problem
         return None
     axes = None if pair.dynamics.own_inputs else _axes(pair, many)

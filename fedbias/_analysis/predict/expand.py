@@ -35,7 +35,7 @@ def expand(settings: ExpandSettings) -> Expansion:
     with engine_access():
         each = [dataclasses.replace(settings, local_steps=count) for count in counts]
         federations = [resolve(one, allow_infinite=True) for one in each]
-        optimum = federations[0].optimum()
+        optimum = federations[0].optimum
         problems = [first_problem(federation, optimum) for federation in federations]
         in_clients = settings.clients is None and all(
             client_axes(problem.with_clients(ENOUGH_CLIENTS)) is not None for problem in problems

@@ -7,15 +7,13 @@ from torch import Tensor
 
 from fedbias._base.errors import PredictionError
 from fedbias._base.random.probes import Probe
-from fedbias._contracts.noise import declared_tail
+from fedbias._model.checks.moments import steps_are_correlated
 from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.inputs import GRADIENTS
 
 from .refusals import USE_RUN
 
 _SAMPLE = 2**17  # innovations: a few milliseconds' worth
-_SUSPICIOUS = 7.0  # standard errors
-_LAGS = (1, 2)  # in steps; the sum over all pairs of steps stands for the longer ones
 
 _FAR = 5.0  # standard deviations; what lies nearer is met by ordinary draws
 _NEGLIGIBLE_SHARE = 1e-4  # of the variance
@@ -33,15 +31,12 @@ def sample_innovations(dynamics: Dynamics) -> Tensor:
 
 def check_independent_steps(dynamics: Dynamics, sample: Tensor) -> None:
     """Refuse innovations that are correlated between the local steps of a round."""
-    steps = sample[0::2] - sample[1::2]  # the difference removes the mean that a row's count has
-    pairs = steps.sum(1).square() - steps.square().sum(1)
-    for products in (pairs, *((steps[:, lag:] * steps[:, :-lag]).sum(1) for lag in _LAGS)):
-        if products.sum().abs() > _SUSPICIOUS * products.norm():
-            raise PredictionError(
-                f"The bias cannot be predicted: {type(dynamics.federation.noise).__name__}'s "
-                "innovations are correlated between local steps; draw independent ones in sample "
-                f"and correlate them in mix, or else {USE_RUN}."
-            )
+    if steps_are_correlated(sample):
+        raise PredictionError(
+            f"The bias cannot be predicted: {dynamics.sampler.name}'s "
+            "innovations are correlated between local steps; draw independent ones in sample "
+            f"and correlate them in mix, or else {USE_RUN}."
+        )
 
 
 def rare_values(dynamics: Dynamics, sample: Tensor, rarer_than: float) -> list[tuple[float, float]]:
@@ -50,9 +45,9 @@ def rare_values(dynamics: Dynamics, sample: Tensor, rarer_than: float) -> list[t
     The noise model's `tail` gives them. Failing that, they are those of the sample; and variance
     that the sample lacks must lie in values too rare to be in it.
     """
-    federation, sizes = dynamics.federation, sample.abs().flatten()
+    sizes = sample.abs().flatten()
     chances = [rarer_than * _RUNG**rung for rung in range(_RUNGS + 1)]
-    tails = [declared_tail(federation.noise, federation.objective, c) for c in chances[1:]]
+    tails = [dynamics.sampler.tail(c) for c in chances[1:]]
     found = [(t, c * (1 - _RUNG) * t**2) for t, c in zip(tails, chances, strict=False) if t]
     if tails[0] is None:
         seen = torch.topk(

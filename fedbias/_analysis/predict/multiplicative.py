@@ -14,8 +14,8 @@ from fedbias._analysis.linearise import krylov
 from fedbias._analysis.linearise.derivative import pull_back
 from fedbias._analysis.steady_state.outcomes import SteadyState
 from fedbias._base.random.probes import Probe
-from fedbias._contracts.noise import mixes
 from fedbias._contracts.round import Step
+from fedbias._model.round.dynamics import Gradient
 from fedbias._model.round.inputs import Inputs, at
 
 from . import given
@@ -50,7 +50,7 @@ def is_affordable(steady: SteadyState, clients: int | None = None) -> bool:
     slopes = flat.scenarios.size * iterates * (size + iterates + growth * flat.innovation_size)
     gains = flat.dim**2 * max(clients * flat.dim**2, growth * flat.dynamics.no_noise[0].numel())
     few = flat.scenarios.size <= _MOST_SCENARIOS and size <= _LARGEST_STATE
-    return few and max(slopes, gains) <= _LARGEST and not mixes(flat.problem.federation.noise)
+    return few and max(slopes, gains) <= _LARGEST and not flat.dynamics.sampler.mixes
 
 
 def exact_covariance(steady: SteadyState, lyapunov: Lyapunov, covariance: Tensor) -> Tensor:
@@ -96,9 +96,9 @@ def _steps(steady: SteadyState, events: Inputs) -> Tensor:
     """Return the step whose noise each of the round's gradients takes."""
     steps = []
 
-    def oracle(theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+    def oracle(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
         steps.append(step)
-        return steady.flat.dynamics.smooth(theta, innovation, step)
+        return real(theta, innovation)
 
     given.one(steady.flat, steady.point, None, events, oracle)
     return torch.tensor(steps, device=steady.point.device)
@@ -112,10 +112,10 @@ def _slopes(steady: SteadyState, events: Inputs, shape: tuple[int, ...]) -> Tens
         leaf = point.new_zeros(sum(sizes), requires_grad=True)
         move, kicks, noise = leaf.split(sizes)
 
-        def oracle(theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+        def oracle(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
             kick = kicks.reshape(shape)[len(thetas)]
             thetas.append(theta.flatten())
-            return flat.dynamics.smooth(theta, innovation, step).add(kick)
+            return real(theta, innovation).add(kick)
 
         value = torch.cat([given.one(flat, point + move, noise, events, oracle), *thetas])
     identity = torch.eye(len(value), dtype=point.dtype, device=point.device)
@@ -132,7 +132,7 @@ def _gains(steady: SteadyState) -> Tensor | None:
     def effects(theta: Tensor) -> Tensor:
         with torch.enable_grad():
             leaf = here.new_zeros(len(whose), requires_grad=True)
-            total = dynamics.smooth(theta, leaf.reshape(dynamics.noise_shape), 0).sum(0)
+            total = dynamics.sampler.smooth(theta, leaf.reshape(dynamics.noise_shape)).sum(0)
         return pull_back(total, leaf, identity, steady.flat.profile.smooth_cost.widest).mT
 
     slopes = (
@@ -141,7 +141,7 @@ def _gains(steady: SteadyState) -> Tensor | None:
     ) / scale
     move, noise = scale * stream.normal(here.shape), stream.normal(dynamics.noise_shape)
     far, near = (
-        dynamics.smooth(theta, noise, 0) - dynamics.smooth(theta, 0 * noise, 0)
+        dynamics.sampler.smooth(theta, noise) - dynamics.sampler.smooth(theta, 0 * noise)
         for theta in (here + move, here)
     )
     each = torch.einsum("kab,kb,k->ka", slopes, move[whose], noise.flatten())

@@ -73,7 +73,7 @@ def find_series(federation: Federation, optimum: Optimum, in_clients: bool) -> S
 def first_problem(federation: Federation, optimum: Optimum) -> Problem:
     """Return the problem at the largest step size that a series may use."""
     step_size = _REACH / (optimum.largest_curvature * federation.local_steps)
-    return Problem(federation, step_size, optimum)
+    return Problem(federation.with_optimum(optimum), step_size)
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,11 @@ def _additive(steady: SteadyState) -> bool:
     here = steady.x.expand(dynamics.federation.clients, -1)
     there = here + _FAR * steady.flat.x_scale * stream.normal(here.shape)
     near, far = (
-        (dynamics.smooth(theta, s * innovation, 0) - dynamics.smooth(theta, 0 * innovation, 0)) / s
+        (
+            dynamics.sampler.smooth(theta, s * innovation)
+            - dynamics.sampler.smooth(theta, 0 * innovation)
+        )
+        / s
         for theta, s in ((here, 1.0), (there, -2.0))
     )
     return bool((near - far).norm() <= _SAME * near.norm())

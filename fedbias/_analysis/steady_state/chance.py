@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fedbias._base.random.probes import Probe
-from fedbias._contracts.noise import declared_tail
 from fedbias._model.round.events import Coins, Uniform
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import Inputs, at
@@ -27,7 +26,7 @@ EXPECTED = 10  # occurrences: an event that is due so often is missed once in 22
 @torch.no_grad()
 def one_round_spread(flat: FlatRound, point: Tensor) -> float:
     """Return the size of x's response to a round or two; 0 only if nothing can move the state."""
-    costly = flat.profile.cost.numbers > _COSTLY or not flat.dynamics.vectorised
+    costly = flat.profile.cost.numbers > _COSTLY or bool(flat.dynamics.vmap_obstacle)
     first = flat.simulate(point.expand(_FEW_DRAWS if costly else _DRAWS, -1), Probe.SPREAD)
     moved, still = flat.simulate(first, Probe.LATER_SPREAD).std(0), _STILL * flat.round_off(point)
     # Rare noise may not show in a few draws, but innovations of any size do.
@@ -35,8 +34,7 @@ def one_round_spread(flat: FlatRound, point: Tensor) -> float:
     if not max(moved.max(), first.std(0).max(), pushed.max()) <= still:
         typical = max(flat.x(moved).max(), flat.x(pushed).max() / 4)
         return float(typical.nan_to_num(0, 0)) or flat.units["x"]
-    federation = flat.problem.federation
-    largest = declared_tail(federation.noise, federation.objective, _NEVER)
+    largest = flat.dynamics.sampler.tail(_NEVER)
     largest = _UNDECLARED if largest is None or flat.dynamics.own_inputs else largest
     powers = range(1, math.ceil(math.log(max(largest, 1), _PUSH_RATIO)) + 1)
     for size in (min(_PUSH_RATIO**power, largest) for power in powers):

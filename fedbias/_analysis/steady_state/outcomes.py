@@ -12,9 +12,9 @@ from fedbias._analysis.pilots.fitting import Fitted
 from fedbias._analysis.pilots.pilot import Unsettled
 from fedbias._base.validate import EPS
 from fedbias._model.problem import Problem
+from fedbias._model.round.cost import Profile
 from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.flat import FlatRound
-from fedbias._model.round.preflight import Profile
 
 from .chance import one_round_spread
 

@@ -91,9 +91,7 @@ def overshoots(problem: Problem) -> bool:
 
 def smaller_stable(problem: Problem) -> SteadyState | None:
     """Return the steady state at a smaller step size at which nothing is in doubt, if any."""
-    first = min(
-        problem.step_size / 2, _BOLD * cautious_step_size(problem.federation, problem.optimum)
-    )
+    first = min(problem.step_size / 2, _BOLD * cautious_step_size(problem.federation))
     for attempt in range(_ATTEMPTS):
         with contextlib.suppress(FedbiasError):  # a step size that is refused is no remedy
             steady = find_steady_state(problem.at(rounded_down(first / _SMALLER**attempt)))

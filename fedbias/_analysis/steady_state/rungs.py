@@ -30,7 +30,6 @@ from fedbias._contracts.algorithm import State
 from fedbias._model.problem import Problem
 from fedbias._model.round.cohort import cheapest
 from fedbias._model.round.flat import FlatRound
-from fedbias._model.round.innovations import check_innovations, check_symmetry
 from fedbias._model.round.inputs import at
 
 from . import refusals
@@ -38,7 +37,7 @@ from .chance import one_round_spread
 from .outcomes import SteadyState, analysed, find_steady_state, guessed, summed_round_off
 from .reach import approach, is_far_from_linear, is_held_by_its_bend, variance_explodes
 
-_INNOVATION_WORK, _SYMMETRY_DRAWS = 2e6, 2**17  # spent on testing what a noise model declares
+_NOISE_CHECK_WORK = 2e6  # spent on testing what a noise model declares
 _UNSEEN_PULL = 1e-6  # of the distance, in a round: a direction so slow is lost in a solve
 _FREE_ANALYSIS = 2e9  # work that nobody minds
 _GATHERED = 4  # mixing times, after half of which chains have nearly their whole spread
@@ -135,8 +134,7 @@ def _checked(steady: SteadyState, derived: bool) -> SteadyState:
         raise refusals.ill_conditioned(problem)
     if isinstance(found, Unstable) and _holds_with_noise(flat, found):
         raise refusals.diverged(problem, found.reason)
-    check_innovations(flat.dynamics, flat.profile, problem.optimum.point, _INNOVATION_WORK)
-    check_symmetry(flat.dynamics, _SYMMETRY_DRAWS)
+    flat.dynamics.noise_check(problem.optimum.point).once(_NOISE_CHECK_WORK)
     return steady
 
 
@@ -151,7 +149,9 @@ def _with_simulation(steady: SteadyState, needs: Needs) -> SteadyState:
     if needs.all_clients:
         return steady
     flat = steady.flat
-    return dataclasses.replace(steady, simulated=cheapest(flat.dynamics, flat.profile, steady.x))
+    return dataclasses.replace(
+        steady, simulated=(d := cheapest(flat.dynamics, steady.x), d.profile)
+    )
 
 
 def _analysis_pays(guess: SteadyState) -> bool:
@@ -246,8 +246,7 @@ def _longest(steady: SteadyState, needs: Needs) -> float:
 
 def _slowest_client(steady: SteadyState) -> float:
     """Return the rounds between the rarest client's turns, if clients have a state."""
-    counts, clients = steady.flat.dynamics.expected_counts(), steady.problem.federation.clients
-    has_rows = any(len(shape) > 1 and shape[0] == clients for shape in steady.flat.shapes.values())
+    counts, has_rows = steady.flat.dynamics.expected_counts(), steady.flat.dynamics.client_entries
     return 1 / float(counts[counts > 0].min()) if has_rows else 0.0
 
 

@@ -66,6 +66,7 @@ class Probe(enum.IntEnum):
     ADDITIVITY = 70
     AFFINE = 75
     SELECTION = 76
+    MIXING = 77
     FINGERPRINT = 80  # stored checkpoints depend on it
     CHECK_DERIVATIVES = 90
     CHECK_SUPPORT = 91

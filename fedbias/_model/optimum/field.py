@@ -1,16 +1,14 @@
 """The clients' gradients at a common point, and their derivatives as products."""
 
-import re
 from collections.abc import Iterator
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fedbias._base.errors import PluginError
 from fedbias._base.random.stream import Stream
 from fedbias._base.validate import EPS
-from fedbias._contracts.calls import blaming, checked_call, identical
+from fedbias._contracts.calls import blaming
 from fedbias._contracts.objective import Objective
 
 _PROBES = 70  # the stream of the search's random directions
@@ -84,27 +82,6 @@ class Field:
         # The median passes over the entries whose line crosses a kink.
         typical = float((noise / terms)[rise > 0].nanmedian())
         return min(8 * typical, _COARSEST) if typical > _DOUBLE else EPS
-
-    def check(self, x: Tensor) -> None:
-        """Check the shape of the gradients, and that row c depends on client c alone."""
-        theta, name = x.repeat(self.rows, 1), type(self.objective).__name__
-        identical_clients = self.objective.clients is None
-        try:
-            with torch.no_grad():
-                before = checked_call(self.objective, theta)
-        except PluginError as error:
-            if not identical_clients or not re.search("not shape|size", str(error)):
-                raise
-            hint = "If the clients differ, give the objective their number with clients=."
-            raise PluginError(f"{error} {hint}") from error
-        theta[0] += 0.1 * (1 + x.abs())
-        if not identical(before[1:], self.each(theta)[1:]):
-            raise PluginError(
-                f"{name}.forward mixes its clients: row c of the result must depend on row c of "
-                "theta alone, so reduce and multiply over the last axis."
-            )
-        if identical_clients and not identical(before[0], before[1]):
-            raise PluginError(f"{name}'s clients differ, so it must declare how many there are.")
 
     def _traced(self, x: Tensor) -> "Autograd | None":
         try:

@@ -100,10 +100,8 @@ def find_optimum(
     named_shapes(objective)  # a fault there must not wait for the end of a run
     field, own = Field(objective, device), initial_point(objective, device)
     if given is not None:
-        field.check(given)
         return _adopt(field, given)
     starts = [own] if start is None or start.equal(own) else [start, own]
-    field.check(starts[0])
     failures = []
     for point in starts:
         outcome = _search(Descent(field, point, report))

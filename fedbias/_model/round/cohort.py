@@ -6,6 +6,7 @@ the weighted mean of all the others. What that row gains, every absent row has g
 
 import copy
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,22 +14,21 @@ from torch import Tensor
 from fedbias._base.errors import FallbackWarning, PluginError, warn
 from fedbias._base.random.probes import Probe
 from fedbias._base.random.stream import Stream
+from fedbias._base.validate import SAME
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.calls import blaming, declares
-from fedbias._contracts.noise import selects
 from fedbias._contracts.round import Step
 
 from .cost import count_cost
-from .dynamics import MEMORY, SHIFT, TOTAL, Dynamics, Seating
+from .dynamics import MEMORY, SHIFT, TOTAL, Dynamics, Gradient, Selection
 from .events import Masks
 from .inputs import GRADIENTS, PARTICIPANTS, Inputs, at
-from .preflight import Profile, own_inputs
+from .preflight import try_round
 
-CLIENTS = "clients"  # the input that lists the drawn clients; `PARTICIPANTS` then counts each seat
+CLIENTS = "clients"  # the input that lists the drawn clients; `PARTICIPANTS` then counts each slot
 
 # Gathering rows costs about what computing them does, so masking wins below these.
-_FEWEST_CLIENTS, _CLIENTS_PER_SEAT = 32, 4
-_SAME = 1e-9  # relative: two orders of summing agree far better, and a broken promise far worse
+_FEWEST_CLIENTS, _CLIENTS_PER_SLOT = 32, 4
 _OF_COHORTS = 1  # tells their streams from those of masked rounds, which a checkpoint may have used
 
 
@@ -46,8 +46,8 @@ class Cohort(Dynamics):
         declared = masked.federation.algorithm.client_entries or ()
         self._entries = (*declared, *[MEMORY] * (masked.first_memory is not None))
         self.inputs = {name: masked.inputs[name] for name in (GRADIENTS, PARTICIPANTS)}
-        seating = self.seated(self.init(x), at(self.probe(Probe.COHORT, 1), 0))
-        self.inputs = self.inputs | own_inputs(*seating[:3], seating.inputs)
+        few = self.selected(self.init(x), at(self.probe(Probe.COHORT, 1), 0))
+        self.inputs = self.inputs | try_round(*few[:3], few.inputs).laws
 
     def init(self, x: Tensor) -> State:
         """See `Dynamics.init`."""
@@ -66,18 +66,16 @@ class Cohort(Dynamics):
         """See `Dynamics.writable`."""
         return state | {key: state[key].clone() for key in self._entries}
 
-    def seated(self, state: State, inputs: Inputs) -> Seating:
-        """See `Dynamics.seated`."""
-        clients, counts, whole = inputs[CLIENTS], inputs[PARTICIPANTS], self.federation
+    def selected(self, state: State, inputs: Inputs) -> Selection:
+        """See `Dynamics.selected`."""
+        clients, counts = inputs[CLIENTS], inputs[PARTICIPANTS]
         last = torch.arange(len(clients), device=self.device) == len(clients) - 1
         weights = self.weights.index_select(0, clients) * (counts > 0)[:, None]
         absent = 1 - weights.sum()
         few = copy.copy(self._masked)
+        few.sampler = self.sampler.select(clients)
         few.federation = dataclasses.replace(
-            whole,
-            objective=whole.objective.select(clients),  # type: ignore[arg-type]
-            noise=whole.noise.select(clients),  # type: ignore[arg-type]
-            clients=len(clients),
+            self.federation, objective=few.sampler.objective, clients=len(clients)
         )
         few.inputs, few.weights = self.inputs, weights + last[:, None] * absent
         few.steps, few.everyone = self.steps.index_select(0, clients), self.everyone[: len(clients)]
@@ -87,21 +85,20 @@ class Cohort(Dynamics):
             others = state[key + TOTAL] - (_by_row(weights, drawn) * drawn).sum(0)
             others = others / torch.where(absent > 0, absent, 1.0)
             rows[key] = torch.where(_by_row(last, drawn), others, drawn)
-        return Seating(few, rows, inputs, clients)
+        return Selection(few, rows, inputs, clients)
 
-    def simulate(  # type: ignore[override]
+    def simulate(
         self,
         state: State,
         inputs: Inputs,
         scale: Tensor | None = None,
-        watch: None = None,
         in_place: bool = False,
-        **options: object,
+        **options: Any,
     ) -> State:
         """See `Dynamics.simulate`."""
-        seating = self.seated(state, inputs)
-        after = seating.dynamics.simulate(seating.state, inputs, scale, **options)  # type: ignore[arg-type]
-        return self._stored(state, seating, after, in_place)
+        few = self.selected(state, inputs)
+        after = few.dynamics.simulate(few.state, inputs, scale, **options)
+        return self._stored(state, few, after, in_place)
 
     def flaw(self, x: Tensor) -> str:
         """Return the entry in which a round differs from the masked one, or ""."""
@@ -120,47 +117,46 @@ class Cohort(Dynamics):
             if len(axes) > 1 or (isinstance(self.inputs[name], Masks) and value.ndim - 1 in axes):
                 return "its draws"
             inputs[name] = value.index_select(axes[0], clients) if axes else value
-        seating = self.seated(state := self.carried(start), inputs)
-        found = self.whole(self._stored(state, seating, _exact_round(*seating[:3]), False))
+        few = self.selected(state := self.carried(start), inputs)
+        found = self.whole(self._stored(state, few, _exact_round(*few[:3]), False))
         for key, value in _exact_round(masked, start, full).items():
             size = float(value.nan_to_num().abs().max()) if value.numel() else 0.0
-            if key != MEMORY and not torch.allclose(found[key], value, 0, _SAME * size, True):
+            if key != MEMORY and not torch.allclose(found[key], value, 0, SAME * size, True):
                 return f"state[{key!r}]"
         return ""
 
-    def _stored(self, state: State, seating: Seating, after: State, in_place: bool) -> State:
-        """Write the seats' new rows back."""
-        result, clients = dict(after), seating.inputs[CLIENTS]
+    def _stored(self, state: State, few: Selection, after: State, in_place: bool) -> State:
+        """Write the slots' new rows back."""
+        result, clients = dict(after), few.inputs[CLIENTS]
         for key in self._entries:
-            change = after[key] - seating.state[key]
-            own = (change - change[-1]) * _by_row(seating.inputs[PARTICIPANTS] > 0, change)
+            change = after[key] - few.state[key]
+            own = (change - change[-1]) * _by_row(few.inputs[PARTICIPANTS] > 0, change)
             if in_place:
                 result[key] = state[key].index_put_((clients,), own, accumulate=True)
             else:
                 result[key] = state[key].index_add(0, clients, own)
-            gained = (_by_row(seating.dynamics.weights, change) * change).sum(0)
+            gained = (_by_row(few.dynamics.weights, change) * change).sum(0)
             result[key + SHIFT] = state[key + SHIFT] + change[-1]
             result[key + TOTAL] = state[key + TOTAL] + gained
         return result
 
     def _draw(self, seed: int, key: tuple[int, ...], leading: tuple[int, ...]) -> Inputs:
-        federation = self.federation
         noise, participants, *own = (
             Stream(seed, *key, number, _OF_COHORTS, device=self.device)
             for number in range(len(self.inputs))
         )
         listed = self._law.listed(participants, leading).contiguous()
-        # The last seat is that of the absent row.
+        # The last slot is that of the absent row.
         clients = listed.new_zeros(*leading, listed.shape[-1] + 1)
         counts = torch.zeros_like(clients, dtype=torch.float64)
         clients[..., :-1], counts[..., :-1] = listed, listed >= 0
         clients.clamp_(min=0)
-        if self._law.may_repeat:  # a client's first seat counts for all of them
+        if self._law.may_repeat:  # a client's first slot counts for all of them
             ends = [torch.searchsorted(listed, listed, right=right) for right in (False, True)]
             counts[..., :-1] *= (ends[1] - ends[0]) * (listed.diff(prepend=listed[..., :1] - 1) > 0)
         steps = self.draws_per_round
         return {
-            GRADIENTS: federation.noise.draw_among(noise, steps, federation.objective, clients),
+            GRADIENTS: self.sampler.draw_among(noise, steps, clients),
             PARTICIPANTS: counts,
             CLIENTS: clients,
         } | {
@@ -170,10 +166,10 @@ class Cohort(Dynamics):
 
 
 @torch.no_grad()
-def cheapest(dynamics: Dynamics, profile: Profile, x: Tensor) -> tuple[Dynamics, Profile]:
-    """Return a `Cohort` and its size, if the plugins allow one and it pays; else what was given."""
-    if not _suits(dynamics, x):
-        return dynamics, profile
+def cheapest(dynamics: Dynamics, x: Tensor) -> Dynamics:
+    """Return a `Cohort`, if the plugins allow one and it pays; else what was given."""
+    if not _suits(dynamics):
+        return dynamics
     algorithm = dynamics.federation.algorithm
     with blaming(algorithm, "forward"):
         cohort = Cohort(dynamics, x)
@@ -183,39 +179,41 @@ def cheapest(dynamics: Dynamics, profile: Profile, x: Tensor) -> tuple[Dynamics,
                 "round runs on the drawn clients alone. All clients are computed, which is slower.",
                 FallbackWarning,
             )
-            return dynamics, profile
+            return dynamics
         state, drawn = cohort.writable(cohort.init(x)), cohort.probe(Probe.COHORT, 1)
         cost = count_cost(
-            lambda: cohort.simulate(state, at(drawn, 0), in_place=True), cohort.vectorised
+            lambda: cohort.simulate(state, at(drawn, 0), in_place=True), not cohort.vmap_obstacle
         )
-    draw_bytes = sum(value.nbytes for value in drawn.values())
-    carried = sum(value.numel() for value in state.values())
-    return cohort, Profile(cost, cost, profile.gradients, draw_bytes, carried)
+    cohort.profile = dataclasses.replace(
+        dynamics.profile,
+        cost=cost,
+        smooth_cost=cost,
+        draw_bytes=sum(value.nbytes for value in drawn.values()),
+        carried=sum(value.numel() for value in state.values()),
+    )
+    return cohort
 
 
-def _suits(dynamics: Dynamics, x: Tensor) -> bool:
+def _suits(dynamics: Dynamics) -> bool:
     federation, law = dynamics.federation, dynamics.participants
-    algorithm, objective, clients = federation.algorithm, federation.objective, federation.clients
+    algorithm, clients = federation.algorithm, federation.clients
     if law is None or algorithm.client_entries is None or algorithm.clients is not None:
         return False
-    if clients < max(_FEWEST_CLIENTS, _CLIENTS_PER_SEAT * (law.seats + 1)):
+    if clients < max(_FEWEST_CLIENTS, _CLIENTS_PER_SLOT * (law.slots + 1)):
         return False
     if not declares(algorithm, "client_entries", "forward", "init"):
         return False
-    state = dynamics.init(x)
     for key in algorithm.client_entries:
-        if key == "x" or key not in state or state[key].shape[:1] != (clients,):
+        if key not in dynamics.client_entries:
             raise PluginError(
                 f"{type(algorithm).__name__}.client_entries names {key!r}, which is not a state "
                 "entry with one row for each client."
             )
-    with blaming(objective, "select"):
-        selected = objective.select(torch.zeros(1, dtype=torch.int64, device=dynamics.device))
-    return selected is not None and selects(federation.noise, objective, clients)
+    return not dynamics.sampler.selection_obstacle(clients)
 
 
 def _exact_round(dynamics: Dynamics, state: State, inputs: Inputs) -> State:
-    def exact(theta: Tensor, draw: Tensor, step: Step) -> Tensor:
+    def exact(real: Gradient, theta: Tensor, draw: Tensor, step: Step) -> Tensor:
         return dynamics.federation.objective(theta)  # type: ignore[no-any-return]
 
     return dynamics.advance(state, inputs, exact, drawn=True)

@@ -38,6 +38,18 @@ class Cost:
         return max(1, _CHUNK // (graphs * self.numbers + 2 * self.widest))
 
 
+@dataclass(frozen=True)
+class Profile:
+    """What one round of one chain takes."""
+
+    cost: Cost  # as simulated
+    smooth_cost: Cost  # as a function of innovations, which for a minibatch is the whole table
+    gradients: float  # client gradients that a real federation would compute
+    rows: float  # that those would read; NaN if they read none, or their number is not known
+    draw_bytes: int
+    carried: int = 0  # numbers in the state that a round does not touch, but a block must copy
+
+
 def count_cost(function: Callable[[], object], batched: bool) -> Cost:
     """Run `function` once, and count its tensor operations."""
     with _Counter() as counter:

@@ -120,6 +120,7 @@ class Trial(_Calls):
     Attributes:
         laws: By name. A coin is listed as the uniform number behind it.
         chances: Each coin's chances, by name.
+        gradients: The step and the half of each gradient that the round has asked for.
     """
 
     def __init__(self, algorithm: str, device: torch.device, draw: Callable[[Input], Tensor]):
@@ -127,17 +128,18 @@ class Trial(_Calls):
         self._device, self._draw = device, draw
         self.laws: dict[str, Input] = {}
         self.chances: dict[str, Tensor] = {}
+        self.gradients: list[tuple[int, int | None]] = []
         self._values: Inputs = {}
 
     def finish(self) -> None:
         """Accept any calls."""
 
-    def merged(self, other: "Trial") -> dict[str, Input]:
-        """Return the laws, given a second trial from another state and on other numbers."""
+    def merge(self, other: "Trial") -> None:
+        """Settle the laws, given a second trial from another state and on other numbers."""
         if differing := self.laws.keys() ^ other.laws.keys():
             raise changing_draws(self._algorithm, min(differing))
         fixed = (name for name, p in self.chances.items() if torch.equal(p, other.chances[name]))
-        return self.laws | {name: Coins(self.chances[name]) for name in fixed}
+        self.laws |= {name: Coins(self.chances[name]) for name in fixed}
 
     def _take(
         self,

@@ -1,23 +1,23 @@
 """One round of one chain, z' = Φ(z, ε), assembled from the three plugins."""
 
 import functools
-import math
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedbias._base import memory
 from fedbias._base.errors import PluginError
 from fedbias._base.random import stream
 from fedbias._contracts.algorithm import State
-from fedbias._contracts.calls import blaming
-from fedbias._contracts.noise import mixed
+from fedbias._contracts.calls import declares
 from fedbias._contracts.round import Round, Step, unrolled
+from fedbias._model.checks.moments import NoiseCheck
 from fedbias._model.federation import Federation
-from fedbias._model.halved import check_request
+from fedbias._model.sampler import Half
 
+from .cost import Profile
 from .draws import Loop as Loop, Replay, Trial
 from .events import Event
 from .inputs import GRADIENTS, PARTICIPANTS, GradientNoise, Input, Inputs, Small
@@ -28,15 +28,13 @@ MEMORY = "noise.memory"  # the state entry that holds a noise model's memory
 # their weighted sum.
 SHIFT, TOTAL = " (shift)", " (total)"
 
-# Computes the clients' noisy gradients from (theta, this step's noise, step).
-Oracle = Callable[[Tensor, Tensor, Step], Tensor]
-# Numbers that a round and its derivatives hold at once: for each coordinate of a local iterate,
-# and for each innovation.
-_HELD_PER_COORDINATE, _HELD_PER_INNOVATION = 40, 8
-_STAND_INS = 64  # clients that a prediction still computes with, however many there are
+# Returns the clients' noisy gradients from (theta, a step's noise).
+Gradient = Callable[[Tensor, Tensor], Tensor]
+# Stands in for those, to watch or to change them: (the real one, theta, the step's noise, step).
+Oracle = Callable[[Gradient, Tensor, Tensor, Step], Tensor]
 
 
-class Seating(NamedTuple):
+class Selection(NamedTuple):
     """A round as it is computed: on every client, or on the few that were drawn."""
 
     dynamics: "Dynamics"
@@ -46,30 +44,28 @@ class Seating(NamedTuple):
 
 
 class Dynamics:
-    """The round of a federation at one step size.
+    """The round of a federation at one step size. `preflight.prepare` builds one.
+
+    Args:
+        halves: Whether the algorithm asks for half batches.
 
     Attributes:
+        sampler: The source of its gradients.
         inputs: The law of each random input, by name.
         participants: That of who takes part, or None if all do.
-        vectorised: Whether `torch.vmap` can follow the plugins.
+        vmap_obstacle: Why `torch.vmap` cannot follow the plugins, or "".
+        profile: Its size.
     """
 
-    def __init__(self, federation: Federation, step_size: float) -> None:
-        self.federation, self.step_size = federation, step_size
-        self.device, clients, dim = federation.device, federation.clients, federation.objective.dim
-        self.draws_per_round = federation.local_steps + federation.algorithm.extra_draws
-        with blaming(federation.noise, "shape"):
-            self.noise_shape = tuple(federation.noise.shape(federation.objective, clients))
-        held = _HELD_PER_COORDINATE * clients * dim
-        held += _HELD_PER_INNOVATION * math.prod(self.noise_shape)
-        memory.require(
-            self.device,
-            8.0 * self.draws_per_round * held,
-            f"A round of {clients:,} clients, {federation.local_steps:,} local steps and dim={dim}",
-            "lower those numbers"
-            + "; for identical clients, fedbias.predict costs the same at any number of them"
-            * (not federation.fixed_clients and clients > _STAND_INS),
-        )
+    profile: Profile
+
+    def __init__(self, federation: Federation, step_size: float, halves: bool = False) -> None:
+        self.federation, self.step_size, self.halves = federation, step_size, halves
+        self.device, clients = federation.device, federation.clients
+        self.draws_per_round = federation.draws_per_round
+        self.sampler = federation.sampler_for(halves)
+        self.noise_shape = self.sampler.shape(clients)
+        federation.require_memory(self.sampler, clients)
         ones = torch.ones(clients, 1, dtype=torch.float64, device=self.device)
         given = federation.objective.weights
         self.weights = ones / clients if given is None else given[:, None]
@@ -77,17 +73,17 @@ class Dynamics:
         self.steps = ones * ones.new_tensor(counts).reshape(-1, 1)
         self.everyone = ones.bool()
         self.no_noise = ones.new_zeros(()).expand(self.draws_per_round, *self.noise_shape)
-        with blaming(federation.noise, "init"):
-            self.first_memory = federation.noise.init(self.no_noise[0].clone())
-        self.vectorised = True  # until `preflight` finds otherwise
+        self.first_memory = self.sampler.first_memory(self.no_noise[0])
+        self.vmap_obstacle = ""
         self.participants = participants_of(federation, self.weights[:, 0])
-        self.inputs: dict[str, Input] = {GRADIENTS: GradientNoise(federation, self.no_noise.shape)}
+        gradients = GradientNoise(self.sampler, clients, self.no_noise.shape)
+        self.inputs: dict[str, Input] = {GRADIENTS: gradients}
         if self.participants is not None:
             self.inputs[PARTICIPANTS] = self.participants
 
     @property
     def own_inputs(self) -> list[str]:
-        """The names of the inputs that the algorithm draws itself, once `preflight` has run."""
+        """The names of the inputs that the algorithm draws itself."""
         return [name for name in self.inputs if name not in (GRADIENTS, PARTICIPANTS)]
 
     @property
@@ -99,6 +95,29 @@ class Dynamics:
     def events(self) -> dict[str, Event]:
         """The other inputs."""
         return {name: law for name, law in self.inputs.items() if isinstance(law, Event)}
+
+    @functools.cached_property
+    def client_entries(self) -> frozenset[str]:
+        """The entries of the state that have a row for each client.
+
+        A shape may match the number of clients by chance, so it must follow that number.
+        """
+        algorithm, clients = self.federation.algorithm, self.federation.clients
+        x = self.weights.new_zeros(self.federation.objective.dim)
+
+        def with_rows(count: int) -> set[str]:
+            state = algorithm.init(x.clone(), count)
+            return {k for k, value in state.items() if k != "x" and value.shape[:1] == (count,)}
+
+        found = with_rows(clients)
+        if algorithm.client_entries is not None and declares(algorithm, "client_entries", "init"):
+            found &= set(algorithm.client_entries)
+        elif found and algorithm.clients is None:
+            try:
+                found &= with_rows(2 * clients)
+            except (RuntimeError, ValueError) as error:  # it fixes their number without saying so
+                logging.getLogger(__name__).info("Shapes decide what is per client: %r", error)
+        return frozenset(found | ({MEMORY} if self.first_memory is not None else set()))
 
     def init(self, x: Tensor) -> State:
         """Return the state of a chain that starts at `x`."""
@@ -122,9 +141,9 @@ class Dynamics:
         """Return a state that `simulate` may change in place."""
         return state
 
-    def seated(self, state: State, inputs: Inputs) -> Seating:
+    def selected(self, state: State, inputs: Inputs) -> Selection:
         """Return what a round computes with."""
-        return Seating(self, state, inputs, None)
+        return Selection(self, state, inputs, None)
 
     def draw_block(self, seed: int, index: int, leading: tuple[int, ...]) -> Inputs:
         """Draw block `index` of a simulation. Each block has its own streams."""
@@ -153,38 +172,28 @@ class Dynamics:
             return torch.ones_like(self.weights[:, 0])
         return self.participants.expected
 
-    def smooth(self, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
-        """The oracle that takes innovations, and can be differentiated in them."""
-        noisy: Tensor = self.federation.noise(self.federation.objective, theta, innovation)
-        return noisy
+    def noise_check(self, x: Tensor) -> NoiseCheck:
+        """Return the tests of the noise model's innovations, at `x`."""
+        steps, theta = self.draws_per_round, x.expand(self.federation.clients, -1)
+        work = None if self.vmap_obstacle else self.profile.smooth_cost.numbers / steps
+        return NoiseCheck(self.federation.sampler, theta, steps, work)
 
     def simulate(
         self,
         state: State,
         inputs: Inputs,
         scale: Tensor | None = None,
-        watch: Callable[[Tensor, Step], None] | None = None,
         in_place: bool = False,
         **options: Any,
     ) -> State:
         """Run a round on drawn inputs, the small ones times `scale`.
 
-        `watch` sees where gradients are taken, `in_place` says that the state came from
-        `writable`, and `options` are those of `advance`.
+        `in_place` says that the state came from `writable`, and `options` are those of `advance`.
         """
-        federation = self.federation
-
-        def oracle(theta: Tensor, draw: Tensor, step: Step) -> Tensor:
-            if watch is not None:
-                watch(theta, step)
-            if MEMORY in state:
-                return self.smooth(theta, draw, step)
-            return federation.noise.perturb(federation.objective, theta, draw, scale)
-
         # Without memory, the noise model scales its own draws.
         plain = {k: inputs[k].double() for k in self.small if k != GRADIENTS or MEMORY in state}
         scaled = plain if scale is None else {name: scale * plain[name] for name in plain}
-        return self.advance(state, inputs | scaled, oracle, drawn=True, **options)
+        return self.advance(state, inputs | scaled, drawn=True, scale=scale, **options)
 
     def advance(
         self,
@@ -197,22 +206,24 @@ class Dynamics:
         loop: Loop = unrolled,
         trial: Trial | None = None,
         drawn: bool = False,
+        scale: Tensor | None = None,
     ) -> State:
         """Run a round.
 
         Args:
             state: One chain's state.
             inputs: One round's inputs. Without participants, every client takes part.
-            oracle: Turns a row of the gradients' input into gradients; by default `smooth`.
+            oracle: Stands in for each call of the sampler.
             tilt: Is added to the participants in the averages alone, to differentiate in them.
             step_size: Stands in for the step size while the round is traced.
             loop: Runs `Round.repeat`.
             trial: Answers the round's own draws, while their inputs are not yet known.
             drawn: Whether the gradients' input holds the noise model's draws, not innovations.
+            scale: The factor on the noise of those draws.
         """
         federation, present, shares = self.federation, self.everyone, self.weights
-        noise = mixed(federation.noise, federation.objective, inputs[GRADIENTS], drawn)
-        oracle = oracle or self.smooth
+        noise = self.sampler.mixed(inputs[GRADIENTS], drawn)
+        source: Callable[..., Tensor] = self.sampler.smooth
         attended = None
         if self.participants is not None and PARTICIPANTS in inputs:
             counts = inputs[PARTICIPANTS][:, None]
@@ -227,20 +238,19 @@ class Dynamics:
         if MEMORY in state:
             noise = self._remembered(state[MEMORY], noise, present)
             carried[MEMORY] = noise[-1]
+        elif drawn:
+            source = functools.partial(self.sampler.perturb, scale=scale)
         # Indexing would make a derivative in the noise quadratic in the number of steps.
         rows: Callable[[], Sequence[Tensor]] = functools.cache(noise.unbind)
 
-        def gradient(theta: Tensor, step: Step) -> Tensor:
-            check_request(federation.noise)
+        def gradient(theta: Tensor, step: Step, half: Half) -> Tensor:
+            self._check_request(step, half, trial)
             if isinstance(step, Tensor):
-                return oracle(theta, noise.index_select(0, step.reshape(1))[0], step)
-            if not 0 <= step < self.draws_per_round:
-                raise PluginError(
-                    f"{type(federation.algorithm).__name__} asks for the gradient of step {step}, "
-                    f"but a round has steps 0 to {self.draws_per_round - 1}; declare more with "
-                    "extra_draws."
-                )
-            return oracle(theta, rows()[step], step)
+                row = noise.index_select(0, step.reshape(1))[0]
+            else:
+                row = rows()[step]
+            real = functools.partial(source, half=half)
+            return real(theta, row) if oracle is None else oracle(real, theta, row, step)
 
         draws = trial or Replay(type(federation.algorithm).__name__, inputs, self.own_inputs)
         round_ = Round(
@@ -265,7 +275,7 @@ class Dynamics:
 
     def map(self, function: Callable[..., Any], *axes: int | None) -> Callable[..., Any]:
         """Map `function` over the first axis of the arguments whose entry in `axes` is 0."""
-        if self.vectorised:
+        if not self.vmap_obstacle:
             return torch.vmap(function, axes)
 
         def looped(*args: Any) -> Any:
@@ -277,6 +287,18 @@ class Dynamics:
 
         return looped
 
+    def _check_request(self, step: Step, half: Half, trial: Trial | None) -> None:
+        name = type(self.federation.algorithm).__name__
+        if not isinstance(step, Tensor) and not 0 <= step < self.draws_per_round:
+            raise PluginError(
+                f"{name} asks for the gradient of step {step}, but a round has steps 0 to "
+                f"{self.draws_per_round - 1}; declare more with extra_draws."
+            )
+        if trial is not None:
+            trial.gradients.append((int(step), half))
+        elif half is not None and not self.halves:
+            raise PluginError(f"{name} asks for half a batch in some rounds; ask in every one.")
+
     def _draw(self, seed: int, key: tuple[int, ...], leading: tuple[int, ...]) -> Inputs:
         return {
             name: law.draw(stream.Stream(seed, *key, number, device=self.device), leading)
@@ -287,7 +309,7 @@ class Dynamics:
         """Return the memory at each draw. It moves only for the steps that a client takes."""
         federation, values = self.federation, []
         for step, innovation in enumerate(innovations.unbind()):
-            moved = federation.noise.advance(held, innovation)
+            moved = self.sampler.advance(held, innovation)
             if federation.participation is not None or not isinstance(federation.steps, int):
                 active = (
                     present if step >= federation.local_steps else present & (step < self.steps)

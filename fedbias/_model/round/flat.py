@@ -15,9 +15,9 @@ from fedbias._contracts.round import Step
 from fedbias._model.problem import Problem
 
 from .cost import Cost, count_cost
-from .dynamics import MEMORY, Dynamics, Oracle
+from .dynamics import MEMORY, Gradient, Oracle
 from .inputs import Inputs, at
-from .preflight import preflight
+from .preflight import prepare
 from .round_off import measure_round_off
 from .scales import measure_scales, power_of_two, typical_events
 from .scenarios import Scenarios
@@ -49,8 +49,8 @@ class FlatRound:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.dynamics = dynamics = Dynamics(problem.federation, problem.step_size)
-        self.profile = preflight(dynamics, problem.optimum.point)
+        dynamics = prepare(problem.federation, problem.step_size, problem.optimum.point)
+        self.dynamics, self.profile = dynamics, dynamics.profile
         state = dynamics.init(problem.optimum.point)
         self.shapes = {key: value.shape for key, value in ({"x": state["x"]} | state).items()}
         self.dim, self.size = len(state["x"]), sum(v.numel() for v in state.values())
@@ -233,7 +233,7 @@ class FlatRound:
             scales[key] = torch.where(needed > _ROUGHER * scale, power_of_two(needed), scale)
         return scales
 
-    def _exact(self, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+    def _exact(self, real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
         return self.problem.federation.objective(theta)  # type: ignore[no-any-return]
 
     @torch.no_grad()
@@ -248,10 +248,10 @@ class FlatRound:
         stream, zero = Probe.EXACT_GRADIENTS.stream(dynamics.device), dynamics.no_noise[0]
         moves = self.x_scale * stream.normal((len(dynamics.weights), self.dim))
         near, far = (self.x(self.origin) + length * moves for length in (1.0, _FAR))
-        pairs = ((objective(theta), dynamics.smooth(theta, zero, 0)) for theta in (near, far))
+        pairs = ((objective(theta), dynamics.sampler.smooth(theta, zero)) for theta in (near, far))
         exact, smooth = (
             count_cost(function, True).numbers
-            for function in (lambda: objective(near), lambda: dynamics.smooth(near, zero, 0))
+            for function in (lambda: objective(near), lambda: dynamics.sampler.smooth(near, zero))
         )
         return exact < smooth and all(
             ((one - other).abs() <= _SAME_GRADIENT * one.abs().max()).all() for one, other in pairs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedbias._base.random.stream import Stream
 from fedbias._contracts.noise import Shape
-from fedbias._model.federation import Federation
+from fedbias._model.sampler import Sampler
 
 # The values of a round's inputs by name, perhaps with leading axes for rounds and chains.
 Inputs = dict[str, Tensor]
@@ -47,17 +47,16 @@ class Small(Input):
 class GradientNoise(Small):
     """What the noise model draws for the gradients of a round, whose innovations have `shape`."""
 
-    def __init__(self, federation: Federation, shape: Shape) -> None:
-        self._federation, self.shape = federation, shape
+    def __init__(self, sampler: Sampler, clients: int, shape: Shape) -> None:
+        self._sampler, self._clients, self.shape = sampler, clients, shape
 
     def draw(self, stream: Stream, leading: Shape) -> Tensor:
         """See `Input.draw`."""
-        federation, steps = self._federation, (*leading, self.shape[0])
-        return federation.noise.draw(stream, steps, federation.objective, federation.clients)
+        return self._sampler.draw(stream, (*leading, self.shape[0]), self._clients)
 
     def accumulate(self, total: Tensor, draws: Tensor) -> None:
         """See `Small.accumulate`."""
-        self._federation.noise.accumulate(self._federation.objective, total, draws)
+        self._sampler.accumulate(total, draws)
 
 
 class Normal(Small):

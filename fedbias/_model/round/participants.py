@@ -17,8 +17,8 @@ from fedbias._model.federation import Federation
 
 from .events import Event, Masks, count_flips, count_subsets, either_way, list_flips
 
-# The chance that more clients come than a round has seats for: below anything a run could show.
-_OVERBOOKED = 1e-18
+# The chance that more clients come than a round has slots for: below anything a run could show.
+_OVERFULL = 1e-18
 _CERTAIN = 45.0  # calls that a client makes on average, if it is sure to come: e⁻⁴⁵ is nothing
 
 
@@ -34,14 +34,14 @@ class Participants(Event):
 
     @property
     @abc.abstractmethod
-    def seats(self) -> int:
+    def slots(self) -> int:
         """The length of a list that holds one round's clients."""
 
     @abc.abstractmethod
     def listed(self, stream: Stream, leading: Shape) -> Tensor:
-        """Draw the clients' numbers, (*leading, seats), at a cost that ignores the absent ones.
+        """Draw the clients' numbers, (*leading, slots), at a cost that ignores the absent ones.
 
-        They are in order. A client occurs as often as it counts, and an empty seat holds −1.
+        They are in order. A client occurs as often as it counts, and an empty slot holds −1.
         """
 
 
@@ -53,8 +53,8 @@ class WithoutReplacement(Masks, Participants):
         return counts * weights
 
     @property
-    def seats(self) -> int:
-        """See `Participants.seats`."""
+    def slots(self) -> int:
+        """See `Participants.slots`."""
         return self.ones
 
     def listed(self, stream: Stream, leading: Shape) -> Tensor:
@@ -98,8 +98,8 @@ class WithReplacement(Participants):
         return torch.searchsorted(edges / edges[-1], places, right=True)
 
     @property
-    def seats(self) -> int:
-        """See `Participants.seats`."""
+    def slots(self) -> int:
+        """See `Participants.slots`."""
         return self.drawn
 
     def listed(self, stream: Stream, leading: Shape) -> Tensor:
@@ -168,14 +168,14 @@ class Arrivals(Participants):
         return counts * weights
 
     @functools.cached_property
-    def seats(self) -> int:
+    def slots(self) -> int:
         """The most calls, in the sense of `listed`, that a round will ever see."""
         mean = float(self._edges[-1])
-        return next(k for k in itertools.count(int(mean) + 1) if pdtrc(k, mean) < _OVERBOOKED)
+        return next(k for k in itertools.count(int(mean) + 1) if pdtrc(k, mean) < _OVERFULL)
 
     def listed(self, stream: Stream, leading: Shape) -> Tensor:
         """Let each client call at the times of a Poisson process, and come if it calls at all."""
-        times = -stream.uniform((*leading, self.seats)).neg_().log1p_().cumsum(-1)
+        times = -stream.uniform((*leading, self.slots)).neg_().log1p_().cumsum(-1)
         picks = torch.searchsorted(self._edges, times, right=True)
         again = picks.diff(prepend=picks[..., :1] - 1) == 0
         return in_order(picks.masked_fill(again | (picks == len(self.chances)), -1))

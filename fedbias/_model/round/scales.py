@@ -12,7 +12,7 @@ from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import Step
 from fedbias._model.optimum.search import Optimum
 
-from .dynamics import Dynamics
+from .dynamics import Dynamics, Gradient
 from .inputs import PARTICIPANTS, Inputs, at
 from .units import EXPLOSIVE, SMALL_KICK, measure_units
 
@@ -108,13 +108,13 @@ class _Paths:
         if shift is not None:
             loud = loud | {"x": loud["x"] + shift * normal(shift.shape)}
 
-        def watched(theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+        def watched(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
             if len(self._quiet) <= _SHORT:
                 self.reach = self.reach.maximum(theta.abs().amax(0))
-            return dynamics.smooth(theta, innovation, step)
+            return real(theta, innovation)
 
-        def kicked(theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
-            return dynamics.smooth(theta, innovation, step).addcmul(self._kick, normal(theta.shape))
+        def kicked(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+            return real(theta, innovation).addcmul(self._kick, normal(theta.shape))
 
         for index in range(_LONG):
             events = at(self._events, index)

@@ -9,7 +9,7 @@ from fedbias._base.random.probes import Probe
 from fedbias._contracts.round import Step
 from fedbias._model.optimum.search import Optimum
 
-from .dynamics import Dynamics
+from .dynamics import Dynamics, Gradient
 from .inputs import GRADIENTS, PARTICIPANTS, at
 
 SMALL_KICK = 1e-3  # of a typical gradient; it stands in for the noise where there is none
@@ -34,17 +34,19 @@ def measure_units(dynamics: Dynamics, optimum: Optimum) -> tuple[dict[str, float
     loud_inputs.pop(PARTICIPANTS, None)  # an absent client's entries would not respond
     quiet_inputs = loud_inputs | dynamics.silence()
     theta = optimum.point.expand(dynamics.federation.clients, -1)
-    noisy, exact = (dynamics.smooth(theta, e[GRADIENTS][0], 0) for e in (loud_inputs, quiet_inputs))
+    noisy, exact = (
+        dynamics.sampler.smooth(theta, e[GRADIENTS][0]) for e in (loud_inputs, quiet_inputs)
+    )
     typical = optimum.smallest_curvature * (float(optimum.point.abs().max()) or 1.0)
     size = _rms(noisy - exact) or SMALL_KICK * max(optimum.gradient_size, typical)
     stream, reach = Probe.KICKS.stream(dynamics.device), [0.0]
 
-    def kicked(theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
-        return dynamics.smooth(theta, innovation, step) + size * stream.normal(theta.shape)
+    def kicked(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+        return real(theta, innovation) + size * stream.normal(theta.shape)
 
-    def watched(theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+    def watched(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
         reach.append(float(theta.abs().max()))
-        return dynamics.smooth(theta, innovation, step)
+        return real(theta, innovation)
 
     quiet, loud, responses = state, state, []
     for _ in range(2):

@@ -7,7 +7,7 @@ import torch
 from fedbias._base.errors import FallbackWarning, PluginError
 from fedbias._base.random.probes import Probe
 from fedbias._base.settings import Availability, PerClient
-from fedbias._contracts.calls import identical
+from fedbias._base.validate import SAME
 from fedbias._model.round.cohort import Cohort, cheapest
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, at
@@ -36,7 +36,8 @@ def _support(bench: Bench) -> object:
             noise = inputs[GRADIENTS]  # with half batches, it has one more axis
             changed = noise + unused.reshape(*unused.shape, *[1] * (noise.ndim - unused.ndim))
             both = (dynamics.simulate(state, inputs | {GRADIENTS: e}) for e in (noise, changed))
-            if not identical(*map(flat.pack, both)):
+            one, other = map(flat.pack, both)
+            if not torch.allclose(one, other, SAME, SAME, equal_nan=True):
                 raise PluginError(
                     f"It sets {flag}, but uses gradients that a client never computes; mask with "
                     "round_.present or round_.steps, and average with round_.average."
@@ -62,7 +63,7 @@ def _client_entries(bench: Bench) -> object:
         with warnings.catch_warnings():
             warnings.simplefilter("error", FallbackWarning)
             try:
-                found, _ = cheapest(flat.dynamics, flat.profile, flat.problem.optimum.point)
+                found = cheapest(flat.dynamics, flat.problem.optimum.point)
             except FallbackWarning as flaw:
                 raise PluginError(
                     f"{str(flaw).partition(' All clients')[0]} List every entry that has a row for "

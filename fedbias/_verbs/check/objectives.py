@@ -4,13 +4,12 @@ import torch
 
 from fedbias._base.errors import PluginError
 from fedbias._base.random.probes import Probe
+from fedbias._base.validate import SAME
 from fedbias._contracts.calls import blaming
 from fedbias._contracts.objective import RowObjective
 
 from . import rounds
 from .bench import Bench, Checks
-
-_SAME = 1e-9  # relative: two ways to compute one gradient agree far better
 
 
 def _rows(bench: Bench) -> object:
@@ -28,7 +27,7 @@ def _rows(bench: Bench) -> object:
             ),
             (objective.batch_gradient(theta, rows), objective.weighted_gradient(theta, thirds)),
         ]
-    if not all(a.shape == b.shape and (a - b).norm() <= _SAME * a.norm() for a, b in pairs):
+    if not all(a.shape == b.shape and (a - b).norm() <= SAME * a.norm() for a, b in pairs):
         raise PluginError(
             "forward, batch_gradient and weighted_gradient disagree; each must be a mean of the "
             "same row gradients."
@@ -62,10 +61,7 @@ def _selection(bench: Bench) -> object:
             whole = objective.batch_gradient(theta, rows)
             pairs.append((whole, few.batch_gradient(theta[chosen], rows[chosen])))
     for whole, part in pairs:
-        if (
-            part.shape != whole[chosen].shape
-            or (part - whole[chosen]).norm() > _SAME * whole.norm()
-        ):
+        if part.shape != whole[chosen].shape or (part - whole[chosen]).norm() > SAME * whole.norm():
             raise PluginError(
                 "select gives the chosen clients other gradients than they have among all; narrow "
                 "every buffer that has a row for each client, or remove select."

@@ -59,9 +59,10 @@ def _device(bench: Bench) -> None:
 
 def _derivatives(bench: Bench) -> str | None:
     flat = bench.flat
-    if not flat.dynamics.vectorised:
+    if flat.dynamics.vmap_obstacle:
         raise PluginError(
-            "It cannot be mapped over chains, so it would run slowly and have no prediction; "
+            f"It cannot be mapped over chains ({flat.dynamics.vmap_obstacle}), so it would run "
+            "slowly and have no prediction; "
             "replace NumPy by torch, and branches on a tensor's value by torch.where."
         )
     states, noises = (

@@ -10,8 +10,7 @@ import numpy as np
 from fedbias._analysis.steady_state.rungs import Needs, steady_state_for_run
 from fedbias._base.errors import DivergenceError
 from fedbias._base.validate import Array
-from fedbias._model.federation import Federation
-from fedbias._model.halved import Halved
+from fedbias._model.halves import Halved
 from fedbias._verbs.measure.level import Level
 from fedbias._verbs.series.richardson import richardson_weights
 
@@ -63,14 +62,12 @@ class Ladder:
         plain: The level at the step size that was asked for, on whole batches.
         ratio: Of each step size to the one before.
         needs: What the runs ask of each level.
-        halved: The noise that `plain` has the whole of, if the levels may use halves.
     """
 
-    def __init__(
-        self, plain: Level, ratio: float, needs: Needs, halved: Halved | None = None
-    ) -> None:
+    def __init__(self, plain: Level, ratio: float, needs: Needs) -> None:
         self._needs = needs
-        self.plain, self.ratio, self.halved = plain, ratio, halved
+        self.plain, self.ratio = plain, ratio
+        self.has_halves = plain.steady.problem.federation.split
         self._built = functools.cache(self._build)
 
     def __getitem__(self, place: Place) -> Level:
@@ -85,15 +82,15 @@ class Ladder:
 
     def rows(self, place: Place) -> float:
         """Return the rows that a level reads, over those that the plain one does."""
-        return 1.0 if place[1] is None or self.halved is None else self.halved.rows
+        sampler = self.plain.steady.flat.dynamics.sampler
+        return sampler.batches if place[1] is not None and isinstance(sampler, Halved) else 1.0
 
     def _build(self, place: Place) -> Level | DivergenceError:
         (power, half), problem = place, self.plain.steady.problem
         if place == (0, None):
             return self.plain
-        if self.halved is not None:
-            federation = on_half(problem.federation, self.halved, half)
-            problem = dataclasses.replace(problem, federation=federation)
+        if self.has_halves:
+            problem = dataclasses.replace(problem, federation=problem.federation.on_half(half))
         try:
             problem = problem.at(problem.step_size * self.ratio**power)
             return Level(steady_state_for_run(problem, False, self._needs))
@@ -106,8 +103,3 @@ class Ladder:
             return DivergenceError(
                 f"The run on half batches is unstable, so lower step_size or the noise. {error}"
             )
-
-
-def on_half(federation: Federation, halved: Halved, half: int | None) -> Federation:
-    """Return `federation` on one half of each of `halved`'s batches, or on the whole."""
-    return dataclasses.replace(federation, noise=halved.on(half))

@@ -12,7 +12,7 @@ from fedbias._base.settings import DebiasSettings, takes
 from fedbias._base.storage.store import Store, open_store
 from fedbias._base.threads import engine_access
 from fedbias._model.federation import Federation, resolve
-from fedbias._model.halved import halve, is_silent, unsplittable
+from fedbias._model.halves import unsplittable
 from fedbias._results.debiased import Debiased
 from fedbias._results.result import Result
 from fedbias._verbs.measure.level import Level
@@ -22,7 +22,7 @@ from fedbias._verbs.measure.request import Request, read_request
 from fedbias._verbs.measure.run import first_steady_state
 from fedbias._verbs.series.richardson import check_orders
 
-from .cures import Cure, Ladder, Orders, on_half
+from .cures import Cure, Ladder, Orders
 from .orders import (
     EXTRAPOLATIONS,
     JACKKNIVES,
@@ -156,21 +156,17 @@ def _chosen(
 def _ladder(
     federation: Federation, settings: DebiasSettings, store: Store | None, halves: bool
 ) -> Ladder:
-    halved = None
     if halves:
         if obstacle := _obstacle_to_halves(federation):
             raise SettingError(f"{obstacle} method='richardson' extrapolates without halves.")
-        halved = halve(
-            federation.noise, federation.objective, federation.clients, federation.device
-        )
-        federation = on_half(federation, halved, None)
+        federation = federation.on_half(None)
     plain = Level(first_steady_state(federation, settings, store))
     needs = read_request(settings, federation).needs()
-    return Ladder(plain, read_correction(settings)[2], needs, halved)
+    return Ladder(plain, read_correction(settings)[2], needs)
 
 
 def _obstacle_to_halves(federation: Federation) -> str:
     """Return the reason why the jackknife does not apply, or ""."""
-    if is_silent(federation.noise, federation.objective, federation.device):
+    if federation.sampler.is_silent():
         return "The gradients have no noise, so the jackknife has no shift to cancel."
     return unsplittable(federation.noise)

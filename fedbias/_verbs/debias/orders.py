@@ -41,7 +41,7 @@ def choose_orders(ladder: Ladder) -> Choice:
 def choose_cure(ladder: Ladder, request: Request) -> Choice:
     """Choose among all cures: by the predictions, or where they show no gain by a pilot run."""
     cures = EXTRAPOLATIONS
-    if ladder.halved is not None:
+    if ladder.has_halves:
         alone = predicted(ladder, [_JACKKNIFE])
         # Orders can cancel only what the prediction knows of; any other gain would be an accident.
         complete = alone and alone.left[_JACKKNIFE].size <= alone.left[_JACKKNIFE].doubt

@@ -8,7 +8,6 @@ from fedbias._base.errors import SettingError
 from fedbias._base.settings import ForecastSettings
 from fedbias._engine.fusion import read_compile
 from fedbias._model.federation import Federation
-from fedbias._model.halved import is_silent
 from fedbias._verbs.debias.cures import Cure
 from fedbias._verbs.series.richardson import check_orders
 
@@ -86,5 +85,6 @@ def _correction(settings: ForecastSettings, federation: Federation) -> Correctio
     if ratio == 1:
         raise SettingError("ratio must not be 1, which would repeat the step size.")
     # Without noise the halves are the whole, so a list of choices may pair it with the jackknife.
-    noise = federation.noise, federation.objective, federation.device
-    return Correction(Cure(orders, method == JACKKNIFE and not is_silent(*noise)), ratio)
+    return Correction(
+        Cure(orders, method == JACKKNIFE and not federation.sampler.is_silent()), ratio
+    )

@@ -10,13 +10,9 @@ from fedbias._base import memory
 from fedbias._base.errors import DivergenceError
 from fedbias._engine.fusion import Compiler
 from fedbias._engine.stepper import Stepper, block_length
-from fedbias._model.halved import halve
-from fedbias._model.optimum.search import initial_point
 from fedbias._model.problem import Problem
 from fedbias._model.round.cohort import cheapest
-from fedbias._model.round.dynamics import Dynamics
-from fedbias._model.round.preflight import preflight
-from fedbias._verbs.debias.cures import on_half
+from fedbias._model.round.preflight import prepare
 
 from .request import Correction, Length
 
@@ -36,23 +32,17 @@ class Runs:
 
     def __init__(self, problem: Problem, correction: Correction) -> None:
         self.problem, self.cure, federation = problem, correction.cure, problem.federation
-        objective, device = federation.objective, federation.device
-        first = initial_point(objective, device)
-        self.start = first if federation.start is None else federation.start
-        self._weights = self.cure.weights(correction.ratio).tolist()
-        halved = None
-        if self.cure.jackknife:
-            halved = halve(federation.noise, objective, federation.clients, device)
+        self.start, self._weights = federation.first_x, self.cure.weights(correction.ratio).tolist()
         masked = [
-            Dynamics(
-                federation if halved is None else on_half(federation, halved, half),
+            prepare(
+                federation.on_half(half) if self.cure.jackknife else federation,
                 problem.step_size * correction.ratio**power,
+                self.start,
             )
             for power, half in self.cure.places
         ]
-        pairs = [cheapest(each, preflight(each, self.start), self.start) for each in masked]
-        self.plain = masked[0]
-        self.dynamics, self.profiles = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        self.plain, self.dynamics = masked[0], [cheapest(each, self.start) for each in masked]
+        self.profiles = [each.profile for each in self.dynamics]
 
     def errors(
         self,
@@ -120,7 +110,7 @@ class Runs:
             compiler.attempt(steppers, states, inputs)
         if chains == 1 and not any(stepper.compiled for stepper in steppers):
             for each in self.dynamics:  # mapping over one chain only adds to each operation's time
-                each.vectorised = False
+                each.vmap_obstacle = "there is one chain"
         done = 0
         for stop in stops:
             total = self.start.new_zeros(())

@@ -95,12 +95,12 @@ def search(settings: ForecastSettings, stage: Stage) -> Outcome:
     """Try the settings' step size, or search for the best. All trials share their noise."""
     trials: list[Trial] = []
     with as_task() as warnings:
-        federation = resolve(settings)
+        federation = resolve(settings).with_optimum(stage.optimum)
         request = read_request(settings, federation)
 
         def score(step_size: float) -> float:
             reached = [_OUTRUN * t.numbers["rounds"] for t in trials if t.status == REACHED]
-            problem, rounds = Problem(federation, step_size, stage.optimum), stage.rounds
+            problem, rounds = Problem(federation, step_size), stage.rounds
             trials.append(_trial(problem, request, stage, math.ceil(min([rounds, *reached]))))
             return trials[-1].score
 

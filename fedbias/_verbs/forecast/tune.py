@@ -79,7 +79,7 @@ def tune(
         choices = expand_choices(settings, shared)
         request = choices[0].request
         goal = _read_goal(target, target_se, request.rounds)
-        optimum = choices[0].federation.optimum()
+        optimum = choices[0].federation.optimum
     if goal.in_se and not scores.has_standard_errors(optimum.fit):
         raise SettingError(
             "target_se needs an objective that was built from a table, and whose pooled fit has "
@@ -135,7 +135,7 @@ def _confirmed(
         trial = choice.best
         if trial.status not in (COMPLETED, REACHED, MISSED):
             raise _nothing_runs(choices)
-        problem = Problem(choice.federation, trial.step_size, optimum)
+        problem = Problem(choice.federation.with_optimum(optimum), trial.step_size)
         rounds, given = int(trial.numbers["rounds"]), dict(choice.given)
         try:
             if trial.status == REACHED:
@@ -201,7 +201,7 @@ def _limit(found: Forecast, goal: Goal, optimum: Optimum) -> str:
     reached = (with_error(size, doubt) if doubt else f"{size:.3g}") + " SEs" * goal.in_se
     said = f"No choice is clearly under the target of {goal.target:g}; the best came to {reached} "
     said += f"in {found.rounds:,} rounds."
-    if found.rmse <= math.sqrt(len(found.bias)) * _blur(found, optimum):
+    if found.rmse <= math.sqrt(len(found.bias)) * _round_off(found, optimum):
         return f"{said} That is as near as round-off allows; raise the target."
     parts = {name: size for name, (size, _) in found._parts().items()}
     if math.isnan(parts[BIAS]):
@@ -213,7 +213,7 @@ def _limit(found: Forecast, goal: Goal, optimum: Optimum) -> str:
     return f"{said} It is limited by {name}, {parts[largest]:.3g}; {_REMEDIES[largest]}."
 
 
-def _blur(found: Forecast, optimum: Optimum) -> float:
+def _round_off(found: Forecast, optimum: Optimum) -> float:
     """Return the error that rounding alone can leave in a coordinate, over the whole run."""
     return optimum.error + optimum.precision * found.rounds * float(abs(found.optimum).max())
 

@@ -1,7 +1,6 @@
 """Recognising the job that a checkpoint belongs to."""
 
 import hashlib
-import itertools
 
 import numpy as np
 import torch
@@ -13,9 +12,8 @@ from fedbias._base.storage.store import Snapshot, Store
 from fedbias._contracts.plugin import digest
 from fedbias._contracts.registry import CONTRACTS, abridged
 from fedbias._model.federation import Federation
-from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.inputs import at
-from fedbias._model.round.preflight import preflight
+from fedbias._model.round.preflight import prepare
 
 # The settings in which a call may differ from the one whose checkpoint it resumes.
 EXTENSIBLE = ("rounds", "rtol", "atol", "budget", "compile", "device")
@@ -27,11 +25,13 @@ def fingerprint(federation: Federation, step_size: float, near: torch.Tensor) ->
 
     The outputs show a change in a plugin's code, or in data that a closure holds.
     """
-    plugins = (federation.algorithm, federation.objective, federation.noise)
-    tensors = itertools.chain(*(itertools.chain(p.parameters(), p.buffers()) for p in plugins))
+    dynamics, path = prepare(federation, step_size, near), [near]
+    algorithm, objective, noise = (
+        [*plugin.parameters(), *plugin.buffers()]
+        for plugin in (federation.algorithm, federation.objective, federation.noise)
+    )
+    tensors = (*algorithm, *objective, *dynamics.sampler.derived(), *noise)
     data = hashlib.sha256("".join(map(digest, tensors)).encode()).hexdigest()
-    dynamics, path = Dynamics(federation, step_size), [near]
-    preflight(dynamics, near)
     inputs = dynamics.probe(Probe.FINGERPRINT, 2)
     state = dynamics.init(near + Probe.FINGERPRINT.stream(near.device).uniform(near.shape))
     for index in range(2):

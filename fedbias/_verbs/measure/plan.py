@@ -10,7 +10,7 @@ from fedbias._analysis.steady_state.reach import unexplained_share
 from fedbias._base import memory
 from fedbias._base.errors import SettingError
 from fedbias._engine.stepper import block_length, simulated_cost
-from fedbias._model.round.preflight import Profile
+from fedbias._model.round.cost import Profile
 
 from .level import Choice
 from .request import Request

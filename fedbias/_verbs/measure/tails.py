@@ -13,7 +13,6 @@ from torch import Tensor
 from fedbias._analysis.steady_state.chance import EXPECTED
 from fedbias._base.validate import Array
 from fedbias._contracts.estimator import Tails
-from fedbias._contracts.noise import Noise, declared_tail
 from fedbias._model.round.dynamics import Dynamics
 
 _CHANCES = 0.5 ** np.arange(1, 71)  # at which a declared tail is read
@@ -28,13 +27,12 @@ class NoiseTails:
     """What is known of the tails of a round's gradient noise."""
 
     def __init__(self, dynamics: Dynamics) -> None:
-        federation = dynamics.federation
         present = float(dynamics.expected_counts().clamp(max=1).mean())
         self.per_round = dynamics.no_noise.numel() * present
-        sizes = [declared_tail(federation.noise, federation.objective, q) for q in _CHANCES]
+        sizes = [dynamics.sampler.tail(q) for q in _CHANCES]
         self._sizes = None if None in sizes else np.maximum.accumulate(np.array(sizes, float))
         # Only plain draws are their own innovations.
-        self.is_counted = self._sizes is None and type(federation.noise).draw is Noise.draw
+        self.is_counted = self._sizes is None and dynamics.sampler.draws_innovations
 
     def unmet(self, rounds: float, powers: Array) -> Tails:
         """Return the tails past `rounds` rounds of all chains, whose draws had these `powers`."""

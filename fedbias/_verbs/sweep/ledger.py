@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+import torch
+
 from fedbias._base.storage.record import plain
 from fedbias._base.storage.store import Snapshot, Store
 from fedbias._verbs.measure.identity import check_same_job, fingerprint
@@ -113,13 +115,13 @@ def _keys(points: list[Point], stored: dict[str, Snapshot]) -> list[str]:
 
 
 def _identity(point: Point) -> Snapshot:
-    federation, start = point.federation, point.described["start"]
+    federation = point.federation
     if not federation.fixed_clients and federation.clients > _PROBED_CLIENTS:
         # A setting that is too large must become a refused row, and not exhaust the memory here.
         drawn = federation.participation
         drawn = min(drawn, _PROBED_CLIENTS // 2) if isinstance(drawn, int) else drawn
         federation = dataclasses.replace(federation, clients=_PROBED_CLIENTS, participation=drawn)
-    near = federation.point("start", 0.0 if start is None else start)
+    near = torch.zeros_like(federation.first_x) if federation.start is None else federation.start
     return {"settings": point.job} | fingerprint(
         federation, point.described["step_size"] or 1e-3, near
     )
