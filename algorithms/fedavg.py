@@ -60,11 +60,6 @@ class FedAvg(Algorithm):
         if self.nesterov and not self.server_momentum:
             raise SettingError("nesterov=True needs a server_momentum above 0, such as 0.9.")
 
-    def options(self) -> dict[str, object]:
-        """Leave out the options that are off, which the labels in checkpoints may lack."""
-        off = [name for name in ("nesterov", "client_momentum") if not getattr(self, name)]
-        return {name: value for name, value in super().options().items() if name not in off}
-
     def init(self, x: Tensor, clients: int) -> State:
         """Start the velocity, if there is one, at zero."""
         return {"x": x, "velocity": torch.zeros_like(x)} if self.server_momentum else {"x": x}

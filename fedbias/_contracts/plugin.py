@@ -29,18 +29,20 @@ class Plugin(torch.nn.Module):
         return ", ".join(f"{name}={text}" for name, text in shown if text != "None")
 
 
-def shown_options(plugin: object, *, simple_only: bool = False) -> Iterator[tuple[str, str]]:
-    """Yield a plugin's options as short text that is the same in every process.
+def options_of(value: object) -> dict[str, Any]:
+    """Return a plugin's options, or any other object's public attributes."""
+    found = value.options() if isinstance(value, Plugin) else _attributes(value)
+    return {name: item for name, item in found.items() if not name.startswith("_")}
 
-    `simple_only` keeps Python's numbers and text, arrays, and functions.
-    """
-    for name, value in _options(plugin).items():
-        if (text := _simple(value)) is not None:
-            yield name, text
-        elif not simple_only:
+
+def shown_options(plugin: object) -> Iterator[tuple[str, str]]:
+    """Yield a plugin's options as short text that is the same in every process."""
+    for name, value in options_of(plugin).items():
+        if (text := _simple(value)) is None:
             text = _text(value, (plugin,))
-            short = f"<{hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}>"
-            yield name, text if len(text) <= _LONGEST_SHOWN else short
+            if len(text) > _LONGEST_SHOWN:
+                text = f"<{hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}>"
+        yield name, text
 
 
 def digest(values: Tensor | np.ndarray) -> str:
@@ -60,11 +62,6 @@ def _attributes(value: object) -> dict[str, Any]:
         found |= dict(value.named_buffers(recurse=False))
         found |= dict(value.named_parameters(recurse=False)) | dict(value.named_children())
         del found["training"]
-    return {name: item for name, item in found.items() if not name.startswith("_")}
-
-
-def _options(value: object) -> dict[str, Any]:
-    found = value.options() if isinstance(value, Plugin) else _attributes(value)
     return {name: item for name, item in found.items() if not name.startswith("_")}
 
 
@@ -109,7 +106,7 @@ def _text(value: Any, holders: tuple[object, ...]) -> str:
         return part(np.asarray(value))
     # A foreign object, such as a logger, may lead on to the state of the whole process.
     within_foreign = any(_is_foreign(holder) for holder in holders[1:])
-    options = {} if within_foreign and _is_foreign(value) else _options(value)
+    options = {} if within_foreign and _is_foreign(value) else options_of(value)
     return f"{type(value).__name__}({', '.join(f'{k}={part(v)}' for k, v in options.items())})"
 
 

@@ -37,7 +37,6 @@ _WRAPPERS = {
     "noise": " For its size, give one such as fedbias.noise.Gaussian(sigma=0.5) or Minibatch(8).",
 }
 _registered: dict[str, dict[str, type]] = {kind: {} for kind in CONTRACTS}
-_abridged: dict[str, str] = {}
 
 
 def register(name: str) -> Callable[[T], T]:
@@ -148,23 +147,9 @@ def label(plugin: object) -> str:
         usual = dict(shown_options(cls()))
     except Exception:  # it needs arguments, so it has no defaults
         usual = {}
-
-    def spelled(simple_only: bool) -> str:
-        own = shown_options(plugin, simple_only=simple_only)
-        changed = ", ".join(f"{key}={text}" for key, text in own if usual.get(key, "None") != text)
-        return (names[0] if names else cls.__name__) + (f"({changed})" if changed else "")
-
-    whole = spelled(simple_only=False)
-    _abridged[whole] = spelled(simple_only=True)
-    return whole
-
-
-def abridged(text: str) -> str:
-    """Return what `label` gave as `text` with its simple options only, as old checkpoints have it.
-
-    Text alone cannot tell which options those are: a list and a tensor look alike.
-    """
-    return _abridged.get(text, text)
+    own = shown_options(plugin)
+    changed = ", ".join(f"{key}={text}" for key, text in own if usual.get(key, "None") != text)
+    return (names[0] if names else cls.__name__) + (f"({changed})" if changed else "")
 
 
 def normalised(name: str) -> str:

@@ -14,7 +14,7 @@ import torch
 from job_support import SMALL
 
 import fedbias
-from fedbias._contracts.registry import abridged, label
+from fedbias._contracts.registry import label
 
 Rule = enum.Enum("Rule", "MEAN MEDIAN")
 Config = dataclasses.make_dataclass("Config", ["rate"], slots=True)
@@ -60,10 +60,9 @@ def test_every_option_shows(pair):
     assert max(map(len, labels)) < 80
 
 
-def test_a_label_reads_as_a_call_and_can_be_abridged():
+def test_a_label_reads_as_a_call():
     text = label(Tuned((0.5, 0.75), server_momentum=0.5))
     assert text == "Tuned(server_momentum=0.5, betas=(0.5, 0.75))"
-    assert abridged(text) == "Tuned(server_momentum=0.5)"
     assert label(Tuned({"b": None, "a": [1]})) == "Tuned(betas={'a': [1], 'b': None})"
 
 

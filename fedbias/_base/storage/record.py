@@ -1,6 +1,8 @@
 """The base of everything that can be stored, printed as JSON, and loaded again."""
 
 import dataclasses
+import hashlib
+import json
 import math
 import os
 from typing import Any
@@ -40,3 +42,8 @@ def plain(value: object) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value
+
+
+def digest_of(value: object) -> str:
+    """Hash plain values, alike in every process."""
+    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()

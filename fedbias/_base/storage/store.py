@@ -1,7 +1,5 @@
 """Where an unfinished job is kept."""
 
-import hashlib
-import json
 import math
 import os
 import time
@@ -13,8 +11,8 @@ from fedbias._base import validate
 from fedbias._base.errors import StorageError
 from fedbias._base.interrupts import uninterruptible
 
-from . import archive, files
-from .record import plain
+from . import archive, files, migrations
+from .record import digest_of
 
 Snapshot = dict[str, Any]
 
@@ -77,13 +75,12 @@ def open_store(path: str | os.PathLike[str] | None, seconds: object, verb: str) 
             raise StorageError(f"{str(error).removesuffix('.')}; {_UNTOUCHED}.") from error
         if found["kind"] != kind:
             raise store.refuse(f"holds a {found['kind']}, not a {kind}")
-        store.snapshot = found["content"]
+        store.snapshot = migrations.upgraded(found["content"])
         known.add(found["identity"])
     files.remove_leftovers(file)
 
     def write(snapshot: Snapshot) -> None:
-        text = json.dumps(plain(snapshot["settings"]), sort_keys=True)
-        known.add(identity := hashlib.sha256(text.encode()).hexdigest())
+        known.add(identity := digest_of(snapshot["settings"]))
         # Another process on the same job writes snapshots that are as good as ours.
         if file.exists() and archive.read(file, None)["identity"] not in known:
             raise store.refuse("was taken by another job in the meantime")

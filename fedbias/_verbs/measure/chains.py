@@ -220,7 +220,7 @@ class Simulation:
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Go back to a snapshot."""
         self.position, self.anchored = snapshot["position"], snapshot["anchored"]
-        self._powers = snapshot.get("powers", self._powers)
+        self._powers = snapshot["powers"]
         # A correction has a mean of zero with or without any stretch's part in it.
         if snapshot["totals"] is not None and self._totals is not None:
             self._totals = self._totals.new_tensor(snapshot["totals"])

@@ -121,7 +121,7 @@ class Losses:
         return x.new_ones(len(x)), loss(x), offset, offset.square().sum(-1)
 
     def _sample_means(self, loss: ExcessLoss, segments: Segments) -> tuple[Tensor, ...]:
-        """Average each chain's samples. A short run, or an old checkpoint, has only its ends."""
+        """Average each chain's samples. A short run has only the ends of its segments."""
         tensor, chains = self._optimum.new_tensor, segments[0]["last"].shape[1]
         count = max(math.ceil(_FEWEST_ENDS / chains), int(_ENDS_WORK / loss.cost.work(chains)))
         latest = segments[-count:]

@@ -9,6 +9,7 @@ import numpy as np
 from fedbias._base.errors import PluginError
 from fedbias._base.interrupts import uninterruptible
 from fedbias._base.progress import Progress
+from fedbias._base.storage.migrations import adopted
 from fedbias._base.storage.store import Snapshot, Store
 from fedbias._base.validate import Array
 from fedbias._contracts.calls import blaming
@@ -18,9 +19,8 @@ from fedbias._results.result import Diagnostic
 
 from . import diagnostics
 from .chains import Simulation
-from .identity import EXTENSIBLE, check_same_job, fingerprint
+from .identity import EXTENSIBLE, check_same_job, fingerprint, labelled_options
 from .level import Level, choose, choose_again, fallback, fallback_message
-from .migration import upgraded
 from .plan import BURN_IN, Plan, Schedule, copies_pay, make_plan
 from .request import Request
 from .span import Estimate, Span, apply, combine, still_window
@@ -54,8 +54,9 @@ class Measurement:
         self._identity = {} if store is None else self._describe()
         stored = None
         if store is not None and store.snapshot is not None:
-            check_same_job(store, store.snapshot, self._identity)
-            stored = upgraded(store.snapshot, steadies)
+            options = labelled_options(steadies[0].problem.federation, request.estimator)
+            stored = adopted(store.snapshot, self._identity, options)
+            check_same_job(store, stored, self._identity)
         self.plan = plan = self._plan(stored)
         self.estimator: Estimator = plan.choice.estimator
         for level, scales in zip(target.levels, plan.choice.scales, strict=True):

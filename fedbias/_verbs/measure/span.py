@@ -77,7 +77,7 @@ class Span:
         """Return what an estimator sees."""
         averages = self.average("x"), self.average("correction")
         last = self.segments[-1]["last"].copy()
-        powers = np.sum([segment.get("powers", np.zeros(3)) for segment in self.segments], 0)
+        powers = np.sum([segment["powers"] for segment in self.segments], 0)
         tails = self.level.tails.unmet(last.shape[1] * self.rounds, powers)
         return Window(self.level.context, self.scales, self.rounds, *averages, last, tails)
 

@@ -5,12 +5,12 @@ import functools
 
 import torch
 
-from fedbias._base.storage.record import plain
+from fedbias._base.storage.migrations import rekeyed
+from fedbias._base.storage.record import digest_of, plain
 from fedbias._base.storage.store import Snapshot, Store
-from fedbias._verbs.measure.identity import check_same_job, fingerprint
+from fedbias._verbs.measure.identity import check_same_job, fingerprint, labelled_options
 
-from .grid import Point, digest_of
-from .migrate import migrated
+from .grid import Point
 from .rows import Row
 from .task import FAILED, REFUSED
 
@@ -31,13 +31,16 @@ class Ledger:
         self.entries: list[Snapshot] = [{} for _ in points]
         if store is None:
             return
-        stored = {} if store.snapshot is None else _stored_entries(store.snapshot, points)
+        identities, stored = list(map(_identity, points)), {}
+        if store.snapshot is not None:
+            options = (labelled_options(p.federation, p.settings.estimator) for p in points)
+            jobs = zip(_keys(points, {}), zip(identities, options, strict=True), strict=True)
+            stored = rekeyed(store.snapshot["entries"], dict(jobs))
         self._keys = _keys(points, stored)
         if lost := sorted(stored.keys() - set(self._keys)):
             difference = _difference(stored[lost[0]], points)
             raise store.refuse(f"has other settings, such as {difference}")
-        for index, point in enumerate(points):
-            wanted = _identity(point)
+        for index, (point, wanted) in enumerate(zip(points, identities, strict=True)):
             self.entries[index] = entry = stored.get(self._keys[index], wanted)
             check_same_job(store, entry, wanted)
             self.points[index] = point.with_seed(entry.setdefault("run_seed", point.settings.seed))
@@ -78,19 +81,6 @@ class Ledger:
         self.entries[index]["snapshot"] = snapshot
         if self.store is not None and self.store.due:
             self.save()
-
-
-def _stored_entries(snapshot: Snapshot, points: list[Point]) -> dict[str, Snapshot]:
-    """Return a checkpoint's entries, with those that record no seed under their points' keys."""
-    keys, entries, taken = _keys(points, {}), {}, set[int]()
-    # An entry that has answered a question chooses its point before one that has not.
-    for key, entry in sorted(snapshot["entries"].items(), key=lambda item: "asked" not in item[1]):
-        if "run_seed" not in entry and (found := migrated(entry, points, taken)):
-            taken.add(found[0])
-            entries[keys[found[0]]] = found[1]
-        else:
-            entries[key if "run_seed" in entry else f"unclaimed {key}"] = entry
-    return entries
 
 
 def _keys(points: list[Point], stored: dict[str, Snapshot]) -> list[str]:
