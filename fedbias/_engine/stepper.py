@@ -12,8 +12,9 @@ from fedbias._model.round.cost import Cost, Profile
 from fedbias._model.round.dynamics import MEMORY, Dynamics, Gradient, Loop
 from fedbias._model.round.inputs import Inputs
 
+from .compile.outcomes import Failed
 from .compile.shortcut import Round, Shortcut, eagerly
-from .fusion import Chores, Kernel, Sums, fuse, saving
+from .fusion import Chores, Example, Kernel, Outcome, Sums, fuse, saving
 
 _BLOCK_BYTES = 2**24  # of inputs drawn at once: enough to hide the calls, and still in cache
 _LONGEST_BLOCK = 256  # rounds; a fixed-length run that is extended repeats up to so many
@@ -66,14 +67,17 @@ class Stepper:
         """Return the seconds that compiling would save over `rounds`, by the cost model."""
         return saving(self._cost, chains * self._copies, rounds)
 
-    def compile(self, state: State, block: Inputs, patient: bool, choosy: bool = False) -> None:
+    def compile(self, state: State, block: Inputs, patient: bool, choosy: bool = False) -> Outcome:
         """Fuse the rounds, for states and blocks of these shapes; see `fuse`."""
+        if self.dynamics.vmap_obstacle:
+            reason = "The round cannot be compiled: it uses NumPy, or branches on a tensor's value."
+            return Failed(reason, of_round=True)
         # Second moments need each step's iterate, which a loop does not give up.
-        looped = self._optimum is None
-        rounds = self._one_chain, self._all_chains
-        self._kernel = fuse(
-            rounds, self.dynamics, state, block, self._scales, looped, patient, choosy
-        )
+        rounds, looped = (self._one_chain, self._all_chains), self._optimum is None
+        example = Example(*rounds, state, block, self._scales, self.dynamics.step_size, looped)
+        if isinstance(outcome := fuse(example, patient, choosy), Kernel):
+            self._kernel = outcome
+        return outcome
 
     def take_shortcut(self) -> None:
         """Let uncompiled rounds repeat a recording, and no longer call the plugins."""

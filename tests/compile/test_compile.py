@@ -9,7 +9,7 @@ from kernels import natively, needs_clang
 import fedbias
 from fedbias._engine import fusion, stepper
 from fedbias._engine.compile import inductor, native, tracing
-from fedbias._engine.compile.views import UnsupportedError
+from fedbias._engine.compile.outcomes import Declined
 
 PATH = {"step_size": 0.05, "chains": 11, "rounds": 12, "start": 0.4, "seed": 2}
 # Two paths must agree whether or not the chains have settled.
@@ -18,15 +18,12 @@ UNSETTLED = pytest.mark.filterwarnings("ignore::fedbias.DiagnosticWarning")
 
 @pytest.fixture
 def only_native(monkeypatch):
-    monkeypatch.setattr(fusion._Builder, "inductor", lambda self: self.proven(self.native()))
+    monkeypatch.delattr(fusion, "_general")
 
 
 @pytest.fixture
 def only_torch_compile(monkeypatch):
-    def refuse(self):
-        raise UnsupportedError
-
-    monkeypatch.setattr(fusion._Builder, "native", refuse)
+    monkeypatch.setattr(fusion, "_native", lambda *_: Declined("the test wants torch.compile"))
 
 
 def assert_same_path(**settings):
@@ -242,14 +239,14 @@ def test_step_sizes_share_a_kernel_and_a_long_loop_stays_small(tmp_path, monkeyp
     monkeypatch.setattr(tracing, "trace", spy)
     fedbias.debias(orders=(1, 2), rounds=20, compile=True, clients=3)
     fedbias.sweep(step_size=[0.03, 0.07], rounds=20, compile=True, clients=3)
-    assert len(list(tmp_path.rglob("*.so"))) == 2  # with the library that draws
+    assert len(list(tmp_path.rglob("*.so"))) == 3  # with the compiler's trial, and the draws
     fedbias.trajectory(local_steps=300, rounds=1, compile=True)
     assert sizes[-1] < sizes[0]
 
 
 def test_auto_compiles_only_when_that_pays():
-    assert not fedbias.run(estimator="balance", rounds=100).compiled
-    assert fedbias.run(estimator="balance", rounds=10_000).compiled
+    assert not fedbias.run().compiled
+    assert fedbias.run(estimator="balance", rounds=20_000).compiled
 
 
 @pytest.mark.slow_beyond(1)
@@ -263,10 +260,8 @@ def test_a_failure_to_compile_warns_once_or_raises_if_asked(fault, monkeypatch):
     with pytest.raises(fedbias.CompileError, match=words):
         fedbias.run(compile=True)
     settings = {"estimator": "balance", "chains": 2, "clients": 2, "rounds": 200}
-    # A kernel would be built for so short a run, but its lack is not worth a word.
-    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_COMPILING)
     assert not fedbias.run(**settings).compiled
-    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_WARNING)
+    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_COMPILING)
     with pytest.warns(fedbias.FallbackWarning, match=words) as caught:
         result = fedbias.run(**settings)
     assert (len(caught), result.compiled, result.status) == (1, False, "completed")

@@ -10,7 +10,7 @@ from cases import sampled, uneven
 import fedbias
 from fedbias._engine import fusion
 from fedbias._engine.compile import graphs, tracing
-from fedbias._engine.compile.views import UnsupportedError
+from fedbias._engine.compile.outcomes import Declined
 
 STEPS = (1, 17, 3, 7, 2)
 PATH = {"objective": uneven(), "step_size": 0.03, "chains": 11, "rounds": 4, "start": 0.4}
@@ -121,17 +121,14 @@ def assert_compiled_as_loops(local, count, steps, monkeypatch):
 @pytest.mark.slow_beyond(1)
 @pytest.mark.parametrize("name", sampled(LOCAL, {"mixed", "drawing"}))
 def test_the_native_loop_follows_the_eager_one(name, monkeypatch):
-    monkeypatch.delattr(fusion._Builder, "inductor")
+    monkeypatch.delattr(fusion, "_general")
     steps = 17 if name in ("relayed", "drawing") else fedbias.PerClient(*STEPS)
     assert_compiled_as_loops(LOCAL[name], 1, steps, monkeypatch)
 
 
 @pytest.mark.study
 def test_torch_compiles_loops_follow_the_eager_ones(monkeypatch):
-    def decline(self):
-        raise UnsupportedError
-
-    monkeypatch.setattr(fusion._Builder, "native", decline)
+    monkeypatch.setattr(fusion, "_native", lambda *_: Declined("the test wants torch.compile"))
     assert_compiled_as_loops(
         lambda *given: (mixed(*given) + relayed(*given)) / 2, 2, 17, monkeypatch
     )

@@ -10,6 +10,7 @@ from kernels import (
     ROUNDED,
     TABLE,
     alone,
+    built,
     eagerly,
     natively,
     needs_clang,
@@ -19,7 +20,7 @@ from kernels import (
 )
 
 from fedbias._engine.compile import axes, graphs, indexing, native, pointwise
-from fedbias._engine.compile.views import UnsupportedError
+from fedbias._engine.compile.outcomes import Declined
 
 
 def disagreements(cases, seed):
@@ -98,7 +99,7 @@ def test_narrow_noise_keeps_its_values_when_it_shares_words():
     first = [value[0, 0] for value in noise]
     state = function(*first)
     graph = traced(lambda _, *values: function(*values), state + first)
-    kernel = native.NativeKernel(graph, state, first, [], [], 11)
+    kernel = built(graph, 1, len(first), 11)
     (got,) = kernel([state[0].expand(1, 11, -1)], noise, [], range(1, 2), ())
     assert torch.equal(got[0], eagerly(function, *(value[1] for value in noise))[0])
 
@@ -144,5 +145,5 @@ def test_what_torch_refuses_the_kernel_refuses(case):
     ],
 )
 def test_what_the_generator_lacks_is_declined(function):
-    with pytest.raises(UnsupportedError):
-        natively(lambda x: [function(x)], torch.ones(2, 3, dtype=torch.float64))
+    graph = traced(lambda x: [x, function(x)], [torch.ones(3, dtype=torch.float64)])
+    assert isinstance(native.program_of(graph, entries=1, draws=0), Declined)

@@ -44,7 +44,7 @@ def kernel():
     first = [value[0] for value in operands(0, CHAINS)]
     state = function(*first)
     graph = traced(lambda _, *values: function(*values), state + first)
-    program = native.program_of(graph, state, [], first, [])
+    program = native.program_of(graph, entries=1, draws=0)
     return *native.code_of(program, LANES), program.constants
 
 
@@ -54,7 +54,7 @@ def command_for(target, family, folder):
         if shutil.which(name) is None:
             pytest.skip(f"needs {name}")
     if family == "g++":
-        return toolchain.command_of(f"{target}-g++")[0]
+        return toolchain.toolchain_of(f"{target}-g++").command
     gcc = subprocess.check_output([f"{target}-g++", "-print-libgcc-file-name"], text=True)
     home = gcc.strip().rpartition("/")[0]
     headers = f"{home}/include/c++"  # where Debian's MinGW keeps them, which clang does not know
@@ -62,7 +62,7 @@ def command_for(target, family, folder):
     script = folder / "clang++"
     script.write_text(f'#!/bin/sh\nexec clang++ --target={target} {paths} "$@"\n')
     script.chmod(0o700)
-    return toolchain.command_of(str(script))[0]
+    return toolchain.toolchain_of(str(script)).command
 
 
 @pytest.mark.parametrize("family", ["g++", "clang++"])
@@ -72,8 +72,7 @@ def test_a_kernel_builds_for_windows(family, kernel, tmp_path):
     subprocess.run(command, input=source, text=True, check=True)
     table = subprocess.check_output([f"{WINDOWS}-objdump", "-p", command[-1]], text=True)
     assert all(
-        f"] {name}\n" in table
-        for name in ("run", "audit", "next_words", "pick_words", "to_signs", "tally")
+        f"] {name}\n" in table for name in ("run", "next_words", "pick_words", "to_signs", "tally")
     )
     needed = {line.split()[-1].lower() for line in table.splitlines() if "DLL Name" in line}
     assert needed <= {"kernel32.dll", "msvcrt.dll"}

@@ -108,7 +108,7 @@ def classifier(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sampled(MODELS, {"softmax"}))
 def test_a_module_runs_natively_on_the_eager_path(name, monkeypatch):
-    monkeypatch.delattr(fusion._Builder, "inductor")
+    monkeypatch.delattr(fusion, "_general")
     module, options = MODELS[name]
     objective = classifier(module)
     settings = {"objective": objective, "step_size": 0.05, "local_steps": 4, "chains": 11}

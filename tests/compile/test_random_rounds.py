@@ -40,7 +40,7 @@ ALGORITHMS = {kind.__name__: kind() for kind in BUILT_IN} | {
 @pytest.mark.slow_beyond(1)
 @pytest.mark.parametrize("name", sampled(ALGORITHMS, {"every draw", "FedAdam"}))
 def test_the_native_kernel_follows_the_eager_path(name, monkeypatch):
-    monkeypatch.delattr(fusion._Builder, "inductor")
+    monkeypatch.delattr(fusion, "_general")
     algorithm = ALGORITHMS[name]
     settings = PATH | {"algorithm": algorithm, "local_steps": 17}
     if algorithm.supports_partial_participation:

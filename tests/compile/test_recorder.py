@@ -40,8 +40,16 @@ def test_a_value_is_computed_once_and_only_equal_ones_are_merged():
 
 @pytest.mark.parametrize("read", [float, lambda x: bool(x.sort()[0] > 0)])
 def test_reading_a_value_that_changes_is_refused(read):
-    with pytest.raises(RuntimeError, match="changes from round to round"):
-        traced(lambda x: [x * read(x + 1)], [TABLE[0, :1]])
+    assert "changes from round" in traced(lambda x: [x * read(x + 1)], [TABLE[0, :1]]).reason
+
+
+def test_a_value_that_changes_through_a_view_is_not_taken_for_a_constant():
+    def function(x):
+        total = torch.zeros(2, dtype=x.dtype)
+        total[1:].add_(x)
+        return [x * float(total.sum())]
+
+    assert "changes from round" in traced(function, [TABLE[1, :1]]).reason
 
 
 @pytest.mark.slow

@@ -147,6 +147,19 @@ def test_a_round_that_reads_a_value_is_not_recorded(read):
     assert both_ways(round_, {"x": torch.zeros(2)}, {"push": torch.arange(20.0)})[0] is None
 
 
+def test_sums_in_an_order_that_changes_are_recorded():
+    terms = fedbias.Stream(0).normal((40, 3))
+    terms, generator = terms - terms.mean(0), torch.Generator().manual_seed(0)
+
+    def round_(state, inputs):
+        order = torch.randperm(40, generator=generator)  # as on a GPU
+        total = terms.new_zeros(1, 3).index_add(0, 0 * order, (inputs["push"] * terms)[order])
+        return {"x": state["x"] / 2 + total[0]}, {}
+
+    quick, eager = both_ways(round_, {"x": terms.new_zeros(1, 1, 3)}, {"push": torch.ones(ROUNDS)})
+    torch.testing.assert_close(quick, eager, rtol=0, atol=1e-13)
+
+
 def test_a_state_that_was_handed_out_is_changed_only_when_it_is_given_up():
     def round_(state, inputs):
         return {"x": state["x"] + inputs["push"]}, {}

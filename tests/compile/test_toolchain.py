@@ -11,8 +11,8 @@ from kernels import needs_clang
 
 import fedbias
 from fedbias._engine import fusion, stepper
-from fedbias._engine.compile import audit, cache, toolchain
-from fedbias._engine.compile.toolchain import KernelError
+from fedbias._engine.compile import cache, toolchain
+from fedbias._engine.compile.outcomes import Failed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses sh and XDG_CACHE_HOME")
 
@@ -48,7 +48,7 @@ def compiler(tmp_path, monkeypatch, folder):
 )
 def test_a_compilers_defaults_do_not_change_the_arithmetic(line, compiler, monkeypatch):
     compiler(line)
-    monkeypatch.delattr(fusion._Builder, "inductor")
+    monkeypatch.delattr(fusion, "_general")
     eager, fused = (fedbias.trajectory(**WIDE, chains=3, compile=c) for c in (False, True))
     np.testing.assert_allclose(fused, eager, rtol=1e-12, atol=1e-14)
     assert sys.float_info.min / 2 > 0
@@ -57,22 +57,52 @@ def test_a_compilers_defaults_do_not_change_the_arithmetic(line, compiler, monke
 @pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only", "-freciprocal-math"])
 def test_a_compiler_that_insists_on_fast_math_is_caught(flag, compiler):
     compiler(f'exec c++ "$@" {flag}')
-    with pytest.raises(KernelError, match=r"changes the kernel's arithmetic: at x = "):
-        toolchain.load("", 8)
+    with pytest.raises(fedbias.CompileError, match="forced into fast math: at x = "):
+        fedbias.trajectory(compile=True)
     assert sys.float_info.min / 2 > 0
 
 
-def test_a_function_that_is_wrong_only_at_large_arguments_is_caught(compiler):
-    compiler("sed 's/at_most(x, 710), -746/at_most(x, 90), -746/' | c++ \"$@\"")
-    with pytest.raises(KernelError, match=r"lane_exp\(x\) is"):
-        toolchain.load("double used(double x) { return lane_exp(x); }", 8)
+BROKEN = {
+    "a stub": "exit 1",
+    "no linker": 'case "$*" in *-shared*) echo "ld: not found" >&2; exit 1;; esac; c++ "$@"',
+    "writes nothing": "exit 0",
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_compiler_that_cannot_build_is_no_compiler(name, compiler, monkeypatch):
+    compiler(BROKEN[name])
+    settings = {"algorithm": "fedavg", "clients": 2, "chains": 3, "rounds": 20, "step_size": 0.1}
+    for verb in (fedbias.trajectory, fedbias.forecast):
+        with pytest.raises(
+            fedbias.CompileError, match=r"No C\+\+ compiler .*c\+\+ could not build"
+        ):
+            verb(**settings, compile=True)
+    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: 1e9)
+    with pytest.warns(fedbias.FallbackWarning, match=r"No C\+\+ compiler .* goes on uncompiled"):
+        path = fedbias.trajectory(**settings)
+    np.testing.assert_array_equal(path, fedbias.trajectory(**settings, compile=False))
+
+
+@pytest.mark.slow_beyond(1)
+@pytest.mark.parametrize("line", [*BROKEN.values(), 'exec c++ "$@" -ffast-math'])
+def test_a_broken_compiler_is_not_blamed_on_the_plugin(line, compiler):
+    compiler(line)
+    with pytest.warns(fedbias.FallbackWarning, match=r"No C\+\+ compiler .* was not checked"):
+        assert "compilation" not in str(fedbias.check(fedbias.algorithms.FedAvg()))
+
+
+def test_a_broken_compiler_gives_way_to_the_next_usual_one(compiler, monkeypatch):
+    compiler("exit 1")
+    monkeypatch.setattr(toolchain, "_COMPILERS", {sys.platform: (os.environ.pop("CXX"), "c++")})
+    assert toolchain.find_toolchain().load("EXPORT int answer() { return 42; }").answer() == 42
 
 
 @pytest.mark.slow
 def test_the_proof_alone_catches_reordered_arithmetic(compiler, monkeypatch):
     compiler('exec c++ "$@" -ffast-math')
-    monkeypatch.setattr(audit, "fault", lambda *_: None)
-    monkeypatch.delattr(fusion._Builder, "inductor")
+    monkeypatch.setattr(toolchain, "_IDENTITIES", {})
+    monkeypatch.delattr(fusion, "_general")
     with pytest.raises(fedbias.CompileError, match="differs from the eager one"):
         fedbias.trajectory(**WIDE | {"start": 0.0}, compile=True)
 
@@ -81,10 +111,9 @@ def test_the_proof_alone_catches_reordered_arithmetic(compiler, monkeypatch):
     ("line", "cause"),
     [
         (
-            'case "$*" in *-shared*) echo "ld: error: no space" >&2; exit 1;; esac; c++ "$@"',
-            "space",
+            """sed 's/^EXPORT int64_t run(/#error no space\\n&/' | c++ "$@" """,
+            "no space",
         ),
-        pytest.param("exit 3", "status 3", marks=pytest.mark.slow),
         pytest.param(
             "sed 's/return small_sinh(x)/return 1.01 * small_sinh(x)/' | c++ \"$@\"",
             "differs from the eager one",
@@ -93,7 +122,7 @@ def test_the_proof_alone_catches_reordered_arithmetic(compiler, monkeypatch):
     ],
 )
 def test_a_kernel_that_fails_warns_once_with_the_cause(line, cause, compiler, monkeypatch):
-    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_WARNING)
+    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_COMPILING)
     compiler(line)
     with pytest.warns(fedbias.FallbackWarning, match=f"{cause}.* goes on uncompiled") as caught:
         result = fedbias.run(estimator="balance", chains=2, clients=2, rounds=200)
@@ -102,11 +131,9 @@ def test_a_kernel_that_fails_warns_once_with_the_cause(line, cause, compiler, mo
 
 @pytest.mark.slow
 def test_a_failure_that_torch_compile_makes_up_for_warns_once(monkeypatch):
-    def fail(self):
-        raise KernelError("The disk is full.")
-
-    monkeypatch.setattr(fusion._Builder, "inductor", fusion._Builder.native)
-    monkeypatch.setattr(fusion._Builder, "native", fail)
+    usual, toolchain_ = fusion._native, toolchain.find_toolchain()
+    monkeypatch.setattr(fusion, "_general", lambda example, _: usual(example, toolchain_, False))
+    monkeypatch.setattr(fusion, "_native", lambda *_: Failed("The disk is full."))
     with pytest.warns(fedbias.FallbackWarning, match="disk is full.* with torch.compile") as caught:
         fedbias.debias(orders=(1, 2), rounds=20, compile=True, clients=3)
     assert [warning.category for warning in caught].count(fedbias.FallbackWarning) == 1
@@ -172,7 +199,7 @@ def test_a_folder_that_someone_else_owns_is_left_alone(folder, monkeypatch):
 
 def test_a_cache_that_cannot_be_written_only_costs_time(folder):
     folder.parent.write_text("a file, where the folder should be")
-    assert toolchain.load("EXPORT int answer() { return 42; }", 8).answer() == 42
+    assert toolchain.find_toolchain().load("EXPORT int answer() { return 42; }").answer() == 42
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Counting a round's work, and leaving to torch what a kernel would not speed up."""
+"""Leaving to torch what a kernel would not speed up."""
 
 import pytest
 import torch
@@ -6,20 +6,9 @@ from fedbias.objectives import FromGradient
 
 import fedbias
 from fedbias._engine import stepper
-from fedbias._engine.compile import inductor, toolchain, tracing
-from fedbias._engine.compile.workload import Workload, workload_of
+from fedbias._engine.compile import inductor, native
 
 MATRIX = torch.eye(400, dtype=torch.float64)
-
-
-def test_a_loop_is_counted_in_full_and_views_are_free():
-    def round_(args, step_size, loop):
-        return [loop(lambda value, _: (value @ MATRIX[:5, :5]).tanh(), args[0].T, 90).sum()]
-
-    x = torch.ones(5, 3, dtype=torch.float64)
-    graph = tracing.trace(round_, [x], x[0, 0], looped=True).graph
-    assert len(graph.graph.nodes) < 20
-    assert workload_of(graph) == Workload(181, 181 * 15, 90 * 15 * 5)
 
 
 class BuiltError(BaseException):
@@ -30,7 +19,7 @@ def builds(gradient, monkeypatch, **settings):
     def stop(*_):
         raise BuiltError
 
-    monkeypatch.setattr(toolchain, "load", stop)
+    monkeypatch.setattr(native, "code_of", stop)
     monkeypatch.setattr(inductor, "_compile", stop)
     monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: 1e9)
     problem = {"objective": FromGradient(gradient, 400), "step_size": 0.1, "clients": 8}

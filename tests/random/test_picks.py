@@ -6,11 +6,14 @@ from scipy.stats import chisquare
 import fedbias
 from fedbias._base.random.picks import PickLoops, using
 from fedbias._engine.compile.picks import NativePickLoops
+from fedbias._engine.compile.toolchain import find_toolchain, header
 
 
 @pytest.fixture(params=["portable", "native"])
 def loops(request):
-    chosen = PickLoops() if request.param == "portable" else NativePickLoops()
+    chosen = PickLoops()
+    if request.param == "native":
+        chosen = NativePickLoops(find_toolchain().load(header("picks.h")))
     with using(chosen):
         yield chosen
 

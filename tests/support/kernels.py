@@ -10,6 +10,7 @@ import torch._inductor.config  # it reads CXX once, which must not be in a test 
 from torch.nn import functional
 
 from fedbias._engine.compile import native, tracing
+from fedbias._engine.compile.toolchain import find_toolchain
 
 needs_clang = pytest.mark.skipif(shutil.which("clang++") is None, reason="needs clang++")
 
@@ -19,13 +20,20 @@ def traced(function, inputs):
     return tracing.trace(lambda args, *_: function(*args), inputs, torch.ones(()), looped=False)
 
 
+def built(graph, entries, draws, chains):
+    """Return the native kernel of a graph of (*state, *noise, *fixed)."""
+    kernel = native.build(graph, entries, draws, chains, find_toolchain(), choosy=False)
+    assert isinstance(kernel, native.NativeKernel), kernel
+    return kernel
+
+
 def natively(function, *inputs):
     """Apply `function`, which returns a list, to each chain's row of `inputs`, in one kernel."""
     chains, first = len(inputs[0]), [value[0] for value in inputs]
     results = function(*first)
     # The results are returned as a state, since sums would lose the sign of a zero.
     graph = traced(lambda *args: function(*args[len(results) :]), results + first)
-    kernel = native.NativeKernel(graph, results, [], first, [], chains)
+    kernel = built(graph, len(results), 0, chains)
     state = [value.new_zeros(1, chains, *value.shape) for value in results]
     return [value[0] for value in kernel(state, [], [v[None] for v in inputs], range(1), ())]
 

@@ -17,11 +17,11 @@ _compiled: dict[str, Callable[..., Any]] = {}
 class InductorKernel:
     """Runs a block of rounds, with the interface of `NativeKernel`.
 
-    `traced` is the round of all chains at once, and the other arguments have those shapes.
+    `traced` is the round of all chains at once, whose state has so many `entries`.
     """
 
-    def __init__(self, traced: Traced, inputs: Sequence[Tensor], seen: Sequence[Tensor]) -> None:
-        modules = list(traced.graph.modules())
+    def __init__(self, traced: Traced, entries: int) -> None:
+        modules, inputs = list(traced.graph.modules()), traced.inputs
         code = [module.code for module in modules if isinstance(module, fx.GraphModule)]
         counts = [(module.steps, module.carried) for module in modules if isinstance(module, Loop)]
         layout = [(t.shape, t.dtype, t.device) for t in (*inputs, *traced.constants)]
@@ -33,7 +33,7 @@ class InductorKernel:
         )
         if len(_compiled) > _KEPT:
             del _compiled[next(iter(_compiled))]
-        self._constants, self._seen = traced.constants, seen
+        self._constants, self._seen = traced.constants, traced.outputs[entries:]
 
     def __call__(
         self,

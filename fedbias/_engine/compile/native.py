@@ -10,13 +10,13 @@ from torch import Tensor
 from fedbias._base.random.picks import using
 from fedbias._base.threads import kernel_threads
 
-from . import toolchain
 from .indexing import Write
-from .lowering import copy_into, lower
+from .lowering import copy_into, lower, resident_entries
+from .outcomes import Declined, Failed, NoGain
 from .picks import NativePickLoops
 from .program import Program
 from .render import render
-from .survey import resident_entries
+from .toolchain import Toolchain, header
 from .tracing import Traced
 from .views import STORED_TYPES, UnsupportedError, Value, View
 from .workload import Workload, workload_of
@@ -52,20 +52,53 @@ class RoundError(IndexError, RuntimeError):
     """The round did what torch refuses. Torch raises one or the other, by the operation."""
 
 
-def program_of(
-    traced: Traced,
-    state: Sequence[Tensor],
-    noise: Sequence[Tensor],
-    fixed: Sequence[Tensor],
-    seen: Sequence[Tensor],
-) -> Program:
-    """Return the program that takes a group of chains through a block; see `NativeKernel`."""
-    resident = resident_entries(traced.graph.graph, len(state))
+def build(
+    traced: Traced, entries: int, draws: int, chains: int, toolchain: Toolchain, choosy: bool
+) -> "NativeKernel | Declined | Failed":
+    """Return the kernel for a round.
+
+    Args:
+        traced: One chain's round, from (*state, *noise, *fixed) to (*state, *seen). What is fixed
+            belongs to one chain and never changes, and what is seen is summed over the rounds.
+        entries: The number of tensors in the state.
+        draws: The number of tensors in the noise.
+        chains: How many will run, copies included.
+        toolchain: What builds the code.
+        choosy: Whether a kernel is wanted only if it is faster than eager rounds.
+    """
+    if isinstance(program := program_of(traced, entries, draws), Declined):
+        return program
+    work = workload_of(traced.graph)
+    lanes = _lanes_for(program, work, chains)
+    if choosy and not work.gains(chains, -(-chains // lanes) * lanes):
+        return NoGain("a native kernel would be little faster than torch")
+    code, arena_bytes = code_of(program, lanes)
+    if arena_bytes > _LARGEST_ARENA:
+        return Declined("the round is too large to keep for a group of chains")
+    if isinstance(library := toolchain.load(code, lanes), Failed):
+        return library
+    if isinstance(picks := toolchain.load(header("picks.h")), Failed):
+        return picks
+    seen = traced.outputs[entries:]
+    return NativeKernel(library, NativePickLoops(picks), program, work, lanes, arena_bytes, seen)
+
+
+def program_of(traced: Traced, entries: int, draws: int) -> Program | Declined:
+    """Return the program that takes a group of chains through a block; see `build`."""
+    try:
+        return _program(traced, entries, draws)
+    except UnsupportedError as gap:  # from the depths of whichever rule met it
+        return Declined(f"the generator lacks {gap}")
+
+
+def _program(traced: Traced, entries: int, draws: int) -> Program:
+    resident = resident_entries(traced.graph.graph, entries)
     program = Program()
-    states, noises, fixeds, sums = (
-        [program.allocate(tensor.shape, tensor.dtype) for tensor in group]
-        for group in (state, noise, fixed, seen)
+    given, sums = (
+        [program.allocate(like.shape, like.dtype) for like in group]
+        for group in (traced.inputs, traced.outputs[entries:])
     )
+    states, noises, fixeds = given[:entries], given[entries:][:draws], given[entries + draws :]
     slot = {view: k for k, view in enumerate([*states, *sums, *noises, *fixeds])}
     for number in resident:
         states[number].buffer.home, states[number].buffer.read = f"data[{number}]", True
@@ -87,7 +120,7 @@ def program_of(
             [view],
             f"{round_} * chains, chain",
         )
-    inputs: list[Value] = [*states, *noises, *fixeds, *traced.constants]
+    inputs: list[Value] = [*given, *traced.constants]
     outputs = lower(program, traced.graph, inputs, resident.values())
     for total, value in zip(sums, outputs[len(states) :], strict=True):
         program.add(total, "{0}", program.view(value), from_zero=False)
@@ -117,50 +150,29 @@ def _lanes_for(program: Program, work: Workload, chains: int) -> int:
 
 
 class NativeKernel:
-    """Runs a block of rounds.
-
-    Args:
-        traced: One chain's round, from (*state, *noise, *fixed) to (*state, *seen).
-        state: One chain's state entries.
-        noise: One chain's random inputs for one round.
-        fixed: What belongs to one chain, and never changes.
-        seen: What one round yields to be summed.
-        chains: How many will run, copies included.
-        choosy: Whether a kernel is wanted only if it is faster than eager rounds.
+    """Runs a block of rounds, by the `library` that was built from a `program`.
 
     Attributes:
         work: That of one chain's round.
         library: The file of its code, whose name holds a digest of that.
-
-    Raises:
-        NoGainError: If `choosy`, and it would not be.
-        UnsupportedError: If the generator declines the round.
-        KernelError: If the kernel cannot be built.
     """
 
     def __init__(
         self,
-        traced: Traced,
-        state: Sequence[Tensor],
-        noise: Sequence[Tensor],
-        fixed: Sequence[Tensor],
+        library: ctypes.CDLL,
+        pick_loops: NativePickLoops,
+        program: Program,
+        work: Workload,
+        lanes: int,
+        arena_bytes: int,
         seen: Sequence[Tensor],
-        chains: int,
-        choosy: bool = False,
     ) -> None:
-        work, program = workload_of(traced.graph), program_of(traced, state, noise, fixed, seen)
-        self._lanes = _lanes_for(program, work, chains)
-        if choosy:
-            work.require_gain(chains, -(-chains // self._lanes) * self._lanes)
-        code, self._arena_bytes = code_of(program, self._lanes)
-        if self._arena_bytes > _LARGEST_ARENA:
-            raise UnsupportedError("a round that is too large to keep for a group of chains")
-        library = toolchain.load(code, self._lanes)
         self.work, self.library = work, library._name
-        self._run, self._pick_loops = library.run, NativePickLoops()
+        self._run, self._pick_loops = library.run, pick_loops
         self._run.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 4 + [ctypes.c_void_p]
         self._run.restype = ctypes.c_int64
         self._constants, self._checks, self._seen = program.constants, program.checks, seen
+        self._lanes, self._arena_bytes = lanes, arena_bytes
         self._arenas: list[Tensor] = []  # one for each thread
         self._pool = ThreadPoolExecutor(kernel_threads())  # its threads end with the kernel
 
@@ -175,8 +187,8 @@ class NativeKernel:
     ) -> list[Tensor]:
         """Return (*state, *sums). This thread does the `chores` first, and then joins in.
 
-        `state` and `fixed` are (copies, chains, ...), and `noise` is (rounds, chains, ...). With
-        `overwrite`, the state's own tensors may be updated, which spares a copy of them.
+        `state` is (copies, chains, ...), `fixed` expands to that, and `noise` is (rounds, chains,
+        ...). With `overwrite`, the state's own tensors may be updated, which spares a copy of them.
         """
         copies, chains = state[0].shape[:2]
         results = [
@@ -184,6 +196,7 @@ class NativeKernel:
             for value in state
         ]
         results += [value.new_empty(copies, chains, *value.shape) for value in self._seen]
+        fixed = [value.expand(copies, chains, *value.shape[2:]) for value in fixed]
         tensors = results + [value.contiguous() for value in (*noise, *fixed)]
         pointers, next_group = (_pointers(tensors), _pointers(self._constants)), ctypes.c_int64(0)
 

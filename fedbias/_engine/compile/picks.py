@@ -9,14 +9,11 @@ from torch import Tensor
 
 from fedbias._base.random.picks import Integers, PickLoops
 
-from . import toolchain
-
 
 class NativePickLoops(PickLoops):
     """Calls the functions of picks.h, whose library all kernels share."""
 
-    def __init__(self) -> None:
-        library = toolchain.load(toolchain.header("picks.h"), lanes=4)
+    def __init__(self, library: ctypes.CDLL) -> None:
         address, number = ctypes.c_void_p, ctypes.c_int64
         self._pick, self._tally = library.pick_words, library.tally
         self._pick.argtypes = [address, number, *[address] * 3, number, number, address, address]

@@ -1,11 +1,13 @@
 """Recording the operations that a function performs, beneath `vmap` and autograd, as a graph.
 
-`make_fx` does the same, but imports torch's whole compiler, which takes longer than most runs.
+`make_fx` does the same, but imports torch's whole compiler, which takes longer than most runs. Nor
+does it say where each tensor lies, which is what lets `replay` skip every view.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +21,12 @@ Rules = Mapping[Any, Callable[..., Any]]
 # Within this context, a `Listener` hears nothing.
 unheard: Callable[[], Any] = _disable_current_modes
 
+# These read nothing of their first argument but its shape.
+FILLS = {
+    *(aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like),
+    *(aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros),
+}
+
 
 class Listener(TorchDispatchMode):
     """Within this context, `__torch_dispatch__` is called in place of each aten operation."""
@@ -31,16 +39,15 @@ class Listener(TorchDispatchMode):
         return False  # or the first operation would import it
 
 
-@functools.cache
-def is_composite(operation: Any) -> bool:
-    """Say whether torch itself computes `operation` from others."""
-    key = "CompositeImplicitAutograd"
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+def changed_by(operation: Any, args: Any, options: Any) -> list[Any]:
+    """Return the arguments that `operation` changes in place."""
+    changed = [args[k] if k < len(args) else options.get(name) for k, name in _changed(operation)]
+    lists = (value if isinstance(value, list | tuple) else [value] for value in changed)
+    return [part for parts in lists for part in parts if part is not None]
 
 
 @functools.cache
-def changed_arguments(operation: Any) -> list[tuple[int, str]]:
-    """Return the position and the name of each argument that `operation` changes in place."""
+def _changed(operation: Any) -> list[tuple[int, str]]:
     listed = enumerate(operation._schema.arguments)
     return [(k, a.name) for k, a in listed if a.alias_info is not None and a.alias_info.is_write]
 
@@ -64,27 +71,58 @@ def writing_form(operation: Any) -> tuple[Any, list[str]] | None:
     return None
 
 
+@dataclass(eq=False)
+class Memory:
+    """A block of memory that the function uses."""
+
+    size: int  # bytes
+    device: torch.device
+    storage: torch.UntypedStorage | None  # its content, unless each call makes that anew
+    maker: fx.Node | None  # None if it was there before the call
+    varies: bool  # from one call to the next
+    rewritten: bool = False
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor lies."""
+
+    memory: Memory
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class Recorder(Listener):
     """Adds a node to `graph` for each operation. A node's `meta["val"]` is a tensor like its own.
 
     Attributes:
         constants: The tensors that came from elsewhere. They are the graph's last arguments.
+        places: Of each node's tensor, unless that is more than its memory, as a sparse one is.
+        objection: Why another call might perform other operations, or "" if none can.
     """
 
     def __init__(self, rules: Rules) -> None:
         super().__init__()
-        self.graph, self._rules = fx.Graph(), rules
+        self.graph, self._rules, self.objection = fx.Graph(), rules, ""
         self.constants: list[Tensor] = []
-        self._nodes = WeakIdKeyDictionary()
+        self.places: dict[fx.Node, Place] = {}
+        self._nodes, self._memories = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._arguments: list[fx.Node] = []
-        self._varying: set[fx.Node] = set()
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
         """Call `function(*inputs)`, and end the graph with its results."""
-        self._varying.update(map(self._argument, inputs))
+        for value in inputs:
+            self._argument(value, varies=True)
         with self:
             results = function(*inputs)
-        self.graph.output([self.node_of(result) for result in results])
+        self.graph.output([self._node_of(result) for result in results])
+
+    def read_by(self, node: fx.Node) -> list[Place]:
+        """Return the places whose content an operation reads."""
+        fills = getattr(node.target, "overloadpacket", None) in FILLS
+        return [self.places[n] for n in node.all_input_nodes if n in self.places and not fills]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -92,49 +130,81 @@ class Recorder(Listener):
         options = kwargs or {}
         # A tensor made from Python's numbers is a constant, which the function may then change.
         func = aten.clone.default if func is aten.lift_fresh.default else func
-        with self:
-            if (
-                result := self._rules.get(func, func.decompose)(*args, **options)
-            ) is not NotImplemented:
+        # With no rules to apply, torch's Python forms of an operation would only change its bits.
+        if self._rules or _is_composite(func):
+            with self:
+                result = self._rules.get(func, func.decompose)(*args, **options)
+            if result is not NotImplemented:
                 return result
-        given: Any = fx.node.map_aggregate((args, options), self.node_of)
+        given: Any = fx.node.map_aggregate((args, options), self._node_of)
         node = self.graph.call_function(func, *given)
-        if func.namespace != "aten" or self._varying.intersection(node.all_input_nodes):
-            self._varying.add(node)
+        read = self.read_by(node)
+        # The markers of a loop, which are not aten's, stand for values that change with its step.
+        varies = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
+        varies |= any(place.memory.varies for place in read)
+        if varies and _has_open_shape(func, read):
+            self.objection = f"{func} makes a shape that changes from round to round"
         result = func(*args, **options)
+        for changed in changed_by(func, args, options):
+            memory = self._memories[changed.untyped_storage()]
+            memory.rewritten, memory.varies = True, memory.varies or varies
         if isinstance(result, list | tuple):
-            self._note(node, result)
+            self._note(node, result, node, varies)
             for k, part in enumerate(result):
-                item = self._note(self.graph.call_function(operator.getitem, (node, k)), part)
-                self._varying.update([item] * (node in self._varying))
+                item = self.graph.call_function(operator.getitem, (node, k))
+                self._note(item, part, node, varies)
         elif isinstance(result, Tensor):
-            self._note(node, result)
+            self._note(node, result, node, varies)
         elif result is not None:  # a plain number, which later nodes will simply hold
-            if node in self._varying:
-                raise RuntimeError(f"{func} reads a value that changes from round to round")
+            if varies:
+                self.objection = f"{func} reads a value that changes from round to round"
             self.graph.erase_node(node)
         return result
 
-    def node_of(self, value: Any) -> Any:
+    def _node_of(self, value: Any) -> Any:
         """Return the node of a tensor, which is a new constant if it has none; or else `value`."""
         if not isinstance(value, Tensor):
             return value
         if value not in self._nodes:
             self.constants.append(value)
-            self._argument(value)
+            self._argument(value, varies=False)
         return self._nodes[value]
 
-    def _argument(self, value: Tensor) -> fx.Node:
+    def _argument(self, value: Tensor, varies: bool) -> None:
         last = self._arguments[-1:]
         with self.graph.inserting_after(*last) if last else self.graph.inserting_before():
             self._arguments.append(self.graph.placeholder(f"input_{len(self._arguments)}"))
-        return self._note(self._arguments[-1], value)
+        self._note(self._arguments[-1], value, None, varies)
 
-    def _note(self, node: fx.Node, value: Any) -> fx.Node:
-        if isinstance(value, Tensor):
-            self._nodes[value] = node
+    def _note(self, node: fx.Node, value: Any, maker: fx.Node | None, varies: bool) -> None:
         node.meta["val"] = fx.node.map_aggregate(value, _like)
-        return node
+        if not isinstance(value, Tensor):
+            return
+        self._nodes[value] = node
+        if value.layout != torch.strided:
+            return
+        storage = value.untyped_storage()
+        if (memory := self._memories.get(storage)) is None:
+            kept = None if maker and varies else storage
+            memory = Memory(storage.nbytes(), value.device, kept, maker, varies)
+            self._memories[storage] = memory
+        if not (value.is_conj() or value.is_neg() or value._is_zerotensor()):
+            offset = int(value.storage_offset())
+            self.places[node] = Place(memory, value.dtype, offset, (*value.shape,), value.stride())
+
+
+@functools.cache
+def _is_composite(operation: Any) -> bool:
+    """Say whether torch itself computes `operation` from others."""
+    key = "CompositeImplicitAutograd"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+
+
+def _has_open_shape(operation: Any, read: list[Place]) -> bool:
+    """Say whether the shape of an operation's result follows from the values of its arguments."""
+    if operation is aten.index.Tensor:
+        return any(p.dtype in (torch.bool, torch.uint8) and p.memory.varies for p in read[1:])
+    return torch.Tag.dynamic_output_shape in operation.tags
 
 
 def _like(value: Any) -> Any:

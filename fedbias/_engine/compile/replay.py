@@ -1,21 +1,22 @@
-"""Turning recorded steps into calls that repeat them bit for bit, as cheaply as Python can.
+"""Turning a recorded graph into calls that repeat it bit for bit, as cheaply as Python can.
 
-Every tensor gets its memory once. What never changes is not computed again, and neither is what
-has been computed already or is not needed.
+Every tensor gets its memory once, so a view is no call at all. What never changes is not computed
+again, and neither is what nothing needs.
 """
 
 import collections
 import functools
 import math
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from .recorder import writing_form
-from .tape import Memory, Place, Step, mapped
+from .outcomes import Declined
+from .recorder import FILLS, Memory, Place, Recorder, changed_by, writing_form
 
 aten = torch.ops.aten
 Call = Callable[[], object]
@@ -40,68 +41,71 @@ _FUNCTIONS = {
     *("reciprocal", "sigmoid", "sinh", "sqrt", "stack", "sub", "tanh", "where"),
 }
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
+_VIEWS_IN_PLACE = {aten.detach_, aten.squeeze_, aten.t_, aten.transpose_, aten.unsqueeze_}
 
 
-def calls_of(steps: list[Step]) -> list[Call]:
-    """Return calls that do what `steps` did to memory from outside. They need inference mode."""
-    steps = _needed(_distinct(steps))
+class Step(NamedTuple):
+    """An operation that changes memory, with a `Place` for each tensor among its arguments."""
+
+    operation: Any
+    args: Any
+    options: Any
+    read: list[Place]
+    results: list[Place | None]  # what it makes; None for one that it was told to leave out
+    written: list[Place]  # what it changes in place
+
+
+def calls_of(recorder: Recorder) -> list[Call] | Declined:
+    """Return calls that do to memory from outside what was recorded. They need inference mode."""
+    if isinstance(steps := _steps(recorder), Declined):
+        return steps
+    steps = _needed(_changing(steps))
     with torch.inference_mode():
         _allocate(steps)
         tensor, spread = functools.cache(_tensor), functools.cache(_spread)
         return [_by_numpy(step, tensor, spread) or _by_torch(step, tensor) for step in steps]
 
 
-def _distinct(steps: list[Step]) -> list[Step]:
-    """Leave out the steps that make constants, or what is in memory already."""
-    homes: dict[Memory, tuple[Memory, int]] = {}  # where a result lies instead, and its offset
-    versions: collections.Counter[Memory] = collections.Counter()
-    known: dict[object, Step] = {}
+def _steps(recorder: Recorder) -> list[Step] | Declined:
+    """Return the operations that are more than a view."""
+    if recorder.objection:
+        return Declined(recorder.objection)
+    nodes, places, steps = list(recorder.graph.nodes), recorder.places, []
+    arguments = [node for node in nodes if node.op == "placeholder"]
+    # A constant that has no place, such as a sparse one, is passed as it is.
+    constants = zip(reversed(arguments), reversed(recorder.constants), strict=False)
+    values: dict[fx.Node, Any] = dict(constants) | places
+    if any(isinstance(node.meta.get("val"), Tensor) and node not in values for node in nodes):
+        return Declined("a tensor is more than its memory holds")
+    for node in nodes[len(arguments) : -1]:
+        if node.target is operator.getitem or node.target.overloadpacket in _VIEWS_IN_PLACE:
+            continue
+        args: Any
+        args, options = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.target.overloadpacket in FILLS:
+            args = node.args[0].meta["val"], *args[1:]
+        like = node.meta.get("val")
+        items = node.users if isinstance(like, list | tuple) else [] if like is None else [node]
+        results, written = list(map(places.get, items)), changed_by(node.target, args, options)
+        made = [place for place in results if place is None or place.memory.maker is node]
+        if results and results != (written or made or results):
+            return Declined(f"{node.target} reshapes a tensor, or both makes and reuses some")
+        if made or written or not results:
+            steps.append(Step(node.target, args, options, recorder.read_by(node), made, written))
+    return steps
+
+
+def _changing(steps: list[Step]) -> list[Step]:
+    """Leave out the steps that make constants, whose memory still holds them."""
     kept = []
-
-    def moved(place: Place) -> Place:
-        memory, offset = homes.get(place.memory, (place.memory, 0))
-        if offset and place.dtype != torch.float64:
-            raise RuntimeError("a tensor's bits are read as another dtype")
-        return Place(memory, place.dtype, place.offset + offset, *place[3:])
-
     for step in steps:
-        options = {name: mapped(value, moved) for name, value in step.options.items()}
-        step = step._replace(args=mapped(step.args, moved), options=options)
-        versions.update(place.memory for place in step.written)
-        read, made = [place.memory for place in step.read], [p.memory for p in step.results if p]
-        random = torch.Tag.nondeterministic_seeded in step.operation.tags
-        if made and not random and not any(memory.rewritten for memory in made):
-            if source := _unchanged(step):
-                homes[made[0]] = source.memory, source.offset
-                continue
-            # Unlike the numbers, their text tells 1 from 1.0, and 0.0 from −0.0.
-            numbers = repr([value for value in step.args if isinstance(value, int | float)])
-            layouts = [place and place[1:] for place in step.results]
-            key = (step.operation, step.args, numbers, *options.items(), *layouts)
-            key += tuple(map(versions.get, read))
-            if (first := known.setdefault(key, step)) is not step:
-                pairs = zip(step.results, first.results, strict=True)
-                homes |= {new.memory: (old.memory, 0) for new, old in pairs if new and old}
-                continue
-            if not any(memory.varies or memory.rewritten for memory in read):
-                continue
-        for memory in made:
-            memory.varies, memory.storage = True, None
-        kept.append(step)
+        made = [place.memory for place in step.results if place]
+        used = made + [place.memory for place in step.read]
+        if not made or any(memory.varies or memory.rewritten for memory in used):
+            for memory in made:
+                memory.varies = True
+            kept.append(step)
     return kept
-
-
-def _unchanged(step: Step) -> Place | None:
-    """Return the argument that a step's result is a mere copy of, if that can stand in for it."""
-    by_one = step.operation is aten.mul.Tensor and type(step.args[1]) in (int, float)
-    if not (step.operation is aten.clone.default or (by_one and step.args[1] == 1)):
-        return None
-    source, result = step.args[0], step.results[0]
-    if not isinstance(source, Place) or result is None or source.memory.rewritten:
-        return None
-    alike = source.dtype == result.dtype == torch.float64 and source.shape == result.shape
-    strides = zip(source.shape, source.strides, result.strides, strict=True)
-    return source if alike and all(size == 1 or a == b for size, a, b in strides) else None
 
 
 def _needed(steps: list[Step]) -> list[Step]:
@@ -110,7 +114,7 @@ def _needed(steps: list[Step]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         targets = [place.memory for place in (*step.results, *step.written) if place]
-        if not targets or any(memory.outside or memory in needed for memory in targets):
+        if not targets or any(memory.maker is None or memory in needed for memory in targets):
             needed.update(place.memory for place in step.read)
             kept.append(step)
     return kept[::-1]
@@ -179,9 +183,11 @@ def _by_numpy(
 
 def _by_torch(step: Step, tensor: Callable[[Place], Tensor]) -> Call:
     operation, name = step.operation, step.operation.overloadpacket.__name__
-    args = mapped(step.args, tensor)
-    options = {key: mapped(value, tensor) for key, value in step.options.items()}
-    results = [place and tensor(place) for place in step.results]
+    given: Any = fx.node.map_aggregate(
+        (step.args, step.options), lambda part: tensor(part) if isinstance(part, Place) else part
+    )
+    args, options = given
+    results = [tensor(place) if place else None for place in step.results]
     if not results:
         return functools.partial(operation, *args, **options)
     if operation in _UFUNCS and type(args[-1]) in (int, float) and args[0].dtype == torch.float64:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .recorder import unheard
-from .replay import calls_of
-from .tape import record
+from .outcomes import Declined, Failed
+from .proof import Named, confirm
+from .recorder import Recorder, unheard
+from .replay import Call, calls_of
 from .views import STORED_TYPES
 
-Named = dict[str, Tensor]
 # Takes a state, which it may change, and one round's inputs. Returns the state and what is summed.
 Round = Callable[[Named, Named], tuple[Named, Named]]
 
@@ -53,10 +53,9 @@ class Shortcut:
         if self._failed or self._asked < _FEWEST_ROUNDS or not rounds:
             return None
         if self._recording is None or not self._recording.takes(state, block, overwrite):
-            try:
-                self._recording = _Recording(round_, state, block, rounds.start)
-            except Exception as error:  # if it is the round's own, the round raises it again
-                logging.getLogger(__name__).info("The round cannot be recorded: %r", error)
+            self._recording = _Recording(state, block)
+            if obstacle := self._recording.record(round_, state, block, rounds.start):
+                logging.getLogger(__name__).info("The round is not recorded: %s", obstacle.reason)
                 self._recording, self._failed = None, True
                 return None
         return self._recording.run(state, block, rounds, overwrite)
@@ -65,37 +64,48 @@ class Shortcut:
 class _Recording:
     """A round that works in tensors of its own, and adds to its own sums."""
 
-    def __init__(self, round_: Round, state: Named, block: Named, index: int) -> None:
+    def __init__(self, state: Named, block: Named) -> None:
         self._layout, self._lent = _layout(state, block), False
         self._state = _copies(state)
-        self._inputs = _copies({name: value[index] for name, value in block.items()})
+        self._inputs = _copies({name: value[0] for name, value in block.items()})
         self._sums: Named = {}
+        self._calls: list[Call] = []
 
-        def in_place() -> None:
-            result, seen = round_(dict(self._state), dict(self._inputs))
-            # An entry that is handed on as another must be read before it is replaced.
-            own = {value.untyped_storage().data_ptr() for value in self._state.values()}
-            changed = {
-                key: value.clone() if value.untyped_storage().data_ptr() in own else value
-                for key, value in result.items()
-                if not _is_same(value, self._state[key])
-            }
-            if _layout(self._state | changed, block) != self._layout:
-                raise RuntimeError("the round changes the shape or the dtype of its state")
-            for key, value in seen.items():
-                with unheard():
-                    self._sums[key] = value.new_zeros(value.shape)
-                self._sums[key] += value
-            for key, value in changed.items():
-                self._state[key].copy_(value)
+    def record(
+        self, round_: Round, state: Named, block: Named, index: int
+    ) -> Declined | Failed | None:
+        """Record a round and check it on round `index` of the block, or say what prevents that."""
+        recorder, rounds = Recorder({}), range(index, index + 1)
+        own = [*self._state.values(), *self._inputs.values()]
+        try:
+            recorder.record(lambda *_: self._in_place(round_), own)
+            if isinstance(calls := calls_of(recorder), Declined):
+                return calls
+            self._calls = calls
+            return confirm(
+                lambda start: self.run(start, block, rounds, overwrite=False),
+                lambda start: eagerly(round_, _copies(start), block, rounds),
+                state,
+            )
+        except Exception as error:  # if it is the round's own, the eager round raises it again
+            return Failed.by(error)
 
-        self._calls = calls_of(record(in_place, [*self._state.values(), *self._inputs.values()]))
-        wanted = _copies(self._state), _copies(self._sums)
-        got = self.run(state, block, range(index, index + 1), overwrite=False)
-        for found, exact in zip(got, wanted, strict=True):
-            for key, value in exact.items():
-                if not torch.allclose(found[key], value, 0, 0, equal_nan=True):
-                    raise RuntimeError(f"the recording gives another {key!r}")
+    def _in_place(self, round_: Round) -> list[Tensor]:
+        result, seen = round_(dict(self._state), dict(self._inputs))
+        # An entry that is handed on as another must be read before it is replaced.
+        own = {value.untyped_storage().data_ptr() for value in self._state.values()}
+        changed = {
+            key: value.clone() if value.untyped_storage().data_ptr() in own else value
+            for key, value in result.items()
+            if not _is_same(value, self._state[key])
+        }
+        for key, value in seen.items():
+            with unheard():
+                self._sums[key] = value.new_zeros(value.shape)
+            self._sums[key] += value
+        for key, value in changed.items():
+            self._state[key].copy_(value)
+        return []
 
     def takes(self, state: Named, block: Named, overwrite: bool) -> bool:
         """Say whether `run` may be called with these arguments."""

@@ -4,8 +4,8 @@ Every use of torch's private and experimental interfaces is here or in `recorder
 changes, tracing fails, and the run goes on uncompiled.
 """
 
-import contextlib
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +15,10 @@ from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions
 from torch.utils import _pytree as pytree
 
-from fedbias._base.errors import CompileError
 from fedbias._contracts.round import unrolled
 
 from . import decompositions, graphs, windows
+from .outcomes import Failed
 from .recorder import Recorder, Rules
 
 _LARGEST_UNROLLED = 200  # operations in all the steps: past this, a loop builds much faster
@@ -37,6 +37,18 @@ class Traced:
     graph: fx.GraphModule
     constants: list[Tensor]
 
+    @property
+    def inputs(self) -> list[Tensor]:
+        """Tensors with the shapes and dtypes of the inputs."""
+        arguments = self.graph.graph.find_nodes(op="placeholder")
+        return [node.meta["val"] for node in arguments[: len(arguments) - len(self.constants)]]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """Tensors with the shapes and dtypes of the results."""
+        results: Any = self.graph.graph.output_node().args[0]
+        return [node.meta["val"] for node in results]
+
 
 def trace(
     function: Callable[..., list[Tensor]],
@@ -44,26 +56,29 @@ def trace(
     step_size: Tensor,
     looped: bool,
     in_lanes: bool = True,
-) -> Traced:
+) -> Traced | Failed:
     """Record `function(inputs, step_size, loop)`. If `looped`, a large `Round.repeat` stays a loop.
 
     A plugin that needs a plain number for the step size, or for the step, is traced again with one.
     """
     rules = _DECOMPOSITIONS | windows.RULES if in_lanes else _DECOMPOSITIONS
-    attempts = [(step_size, looped), (None, looped), *([(None, False)] if looped else [])]
-    for attempt in attempts[:-1]:
-        # The last attempt meets the same error, unless it came of what that attempt leaves out.
-        with contextlib.suppress(Exception):
+    for attempt in [(step_size, looped), (None, looped), *([(None, False)] if looped else [])]:
+        try:
             traced = _record(function, inputs, rules, *attempt)
+        except Exception as error:  # a plugin may raise anything, when a number is a tensor
+            traced = Failed.by(error, of_round=True)
+        if isinstance(traced, Traced):
             break
+        logging.getLogger(__name__).info("An attempt to trace the round ended: %s", traced.reason)
     else:
-        traced = _record(function, inputs, rules, *attempts[-1])
+        return traced
     parts = (part for part in traced.graph.modules() if isinstance(part, fx.GraphModule))
     if (size := sum(len(part.graph.nodes) for part in parts)) > _LARGEST_GRAPH:
-        raise CompileError(
+        return Failed(
             f"The round unrolls into {size:,} operations, too many to compile; only "
             "round_.descend and round_.repeat compile to loops, and only without moments or "
-            "noise with memory."
+            "noise with memory.",
+            of_round=True,
         )
     return traced
 
@@ -74,7 +89,7 @@ def _record(
     rules: Rules,
     step_size: Tensor | None,
     looped: bool,
-) -> Traced:
+) -> Traced | Failed:
     def flat(*args: Tensor) -> list[Tensor]:
         loop = functools.partial(_marked, recorder.graph) if looped else unrolled
         return function(args, step_size, loop)
@@ -82,6 +97,8 @@ def _record(
     copies = [value.clone(memory_format=torch.contiguous_format) for value in inputs]
     recorder = Recorder(rules)
     recorder.record(flat, copies)
+    if recorder.objection:
+        return Failed(f"The round cannot be compiled: {recorder.objection}.", of_round=True)
     constants = recorder.constants
     if any(graphs.name_of(node).endswith("_") for node in recorder.graph.nodes):
         pure = torch.func.functionalize(fx.GraphModule({}, recorder.graph))

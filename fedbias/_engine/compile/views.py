@@ -21,7 +21,7 @@ C_TYPES = {dtype: "double" if dtype.is_floating_point else "int64_t" for dtype i
 
 
 class UnsupportedError(Exception):
-    """The generator declines this round. That is a choice, and no failure."""
+    """The round has something that the generator lacks. `native.program_of` then declines it."""
 
 
 @dataclass(eq=False)

@@ -22,10 +22,6 @@ _NEVER_FUSED = ("convolution", "linalg_", "_linalg_", "_fft_")
 _FREE = (MOVES - {"index", "index_select"}) | {"getitem"}
 
 
-class NoGainError(Exception):
-    """A kernel could be built, but would be little or no faster than eager rounds."""
-
-
 @dataclass
 class Workload:
     """What a graph computes, with loops counted in full."""
@@ -35,14 +31,13 @@ class Workload:
     multiplications: int = 0
     fusable: bool = True
 
-    def require_gain(self, eager: int, fused: int) -> None:
-        """Raise `NoGainError` unless `fused` fused copies of the work beat `eager` eager ones."""
+    def gains(self, eager: int, fused: int) -> bool:
+        """Say whether `fused` fused copies of the work clearly beat `eager` eager ones."""
         products = _MULTIPLICATION * self.multiplications
         before = eager * (products + _EAGER_NUMBER * self.numbers)
         before += _EAGER_OPERATION * self.operations
         after = fused * (products + _FUSED_NUMBER * self.numbers)
-        if not self.fusable or before < _LEAST_GAIN * after:
-            raise NoGainError
+        return self.fusable and before >= _LEAST_GAIN * after
 
 
 def workload_of(module: fx.GraphModule) -> Workload:

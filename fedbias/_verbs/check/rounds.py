@@ -11,11 +11,11 @@ from torch.autograd.functional import jvp
 
 from fedbias._analysis.linearise.derivative import Autograd, second_derivatives
 from fedbias._analysis.predict.validity import check_smooth
-from fedbias._base.errors import CompileError, FallbackWarning, NotSmoothError, PluginError, warn
+from fedbias._base.errors import FallbackWarning, NotSmoothError, PluginError, warn
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.calls import blaming
 from fedbias._contracts.plugin import shown_options
-from fedbias._engine.compile.toolchain import find_compiler
+from fedbias._engine.compile.outcomes import Failed
 from fedbias._engine.stepper import Stepper
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import at
@@ -117,19 +117,17 @@ def _piecewise_derivatives(flat: FlatRound, points: Tensor) -> None:
 
 
 def _compiled(bench: Bench) -> object:
-    try:
-        find_compiler()
-    except CompileError as error:
-        warn(f"{error} The compiled round was not checked.", FallbackWarning)
-        return NotImplemented
     flat = bench.flat
     state = flat.unpack(visited(flat, CHAINS)[None])
     stepper = Stepper(flat.dynamics, flat.profile, flat.problem.optimum.point)
-    try:
-        stepper.compile(state, flat.dynamics.draw_block(0, 0, (2, CHAINS)), patient=True)
-    except CompileError as error:
-        raise PluginError(f"{error} Keep it a pure function of torch operations.") from error
-    return None
+    outcome = stepper.compile(state, flat.dynamics.draw_block(0, 0, (2, CHAINS)), patient=True)
+    if not isinstance(outcome, Failed):
+        return None
+    if outcome.of_round:
+        advice = "Keep it a pure function of torch operations."
+        raise PluginError(f"{outcome.reason} {advice}") from outcome.error
+    warn(f"{outcome.reason} The compiled round was not checked.", FallbackWarning)
+    return NotImplemented
 
 
 FIRST: Checks = {"shapes and purity": _contract, "device": _device, "derivatives": _derivatives}

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from cases import sampled
-from kernels import traced
+from kernels import built, traced
 
-from fedbias._engine.compile import native, survey
+from fedbias._engine.compile import native
 
 CHAINS, ROUNDS, DRAWN, DIM = 11, 6, 4, 3
 
@@ -60,14 +60,14 @@ def inputs(clients):
 def first_chain(write, clients):
     state, drawn = inputs(clients)
     one = [value[0, 0] for value in (*state, drawn)]
-    return traced(sampled_round(write, clients), one), one[:2], one[2:], [], one[:1]
+    return traced(sampled_round(write, clients), one), 2, 1
 
 
 @pytest.mark.parametrize("name", sampled(WRITES | ELSEWHERE, {"index_copy", "index_add"}))
 def test_rounds_on_the_drawn_clients_match_a_plain_loop(name):
     write, clients = (WRITES | ELSEWHERE)[name], 20
     (state, drawn), round_ = inputs(clients), sampled_round(write, clients)
-    kernel = native.NativeKernel(*first_chain(write, clients), CHAINS)
+    kernel = built(*first_chain(write, clients), CHAINS)
     got = kernel(state, [drawn], [], range(ROUNDS), ())
     assert all(map(torch.equal, state, inputs(clients)[0]))
     for chain in range(CHAINS):
@@ -87,8 +87,3 @@ def test_neither_a_loop_nor_the_working_memory_grows_with_the_clients(name):
     few, many = (native.program_of(*first_chain(WRITES[name], n)) for n in (100, 20_000))
     assert [block.extents for block in few.blocks] == [block.extents for block in many.blocks]
     assert native.code_of(few, 8)[1] == native.code_of(many, 8)[1] < 2**14
-
-
-@pytest.mark.parametrize("name", ELSEWHERE)
-def test_an_entry_with_other_uses_is_not_updated_in_place(name):
-    assert survey.resident_entries(first_chain(ELSEWHERE[name], 20)[0].graph.graph, 2) == {}
