@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 import torch
 
-from fedbias._analysis.linearise import krylov, momentum
+from fedbias._numerics import krylov
 
 SIZE = 400
 
@@ -90,7 +90,7 @@ def test_the_rough_inverse_is_linear_and_as_close_as_was_asked(name, tolerance):
     matrix, rows = jacobian(SPECTRA[name]), normal(4, SIZE)
     operator, rows[3] = minus(matrix), 5 * rows[1] - rows[2]
     spectrum = krylov.explore(operator, rows[0])[1]
-    ball = momentum.design(operator, spectrum, rows[0], tolerance)
+    ball = krylov.design(operator, spectrum, rows[0], tolerance)
     found = ball(operator, rows[1:]).numpy()
     expected = np.linalg.solve(np.eye(SIZE) - matrix, rows[1:].numpy().T).T
     assert np.linalg.norm(found - expected) < 2 * tolerance * np.linalg.norm(expected)
@@ -103,6 +103,6 @@ def test_the_rough_inverse_is_linear_and_as_close_as_was_asked(name, tolerance):
 def test_a_misleading_spectrum_costs_time_and_no_accuracy():
     matrix, rows = jacobian(np.linspace(-0.9, 0.9, SIZE)), normal(2, SIZE)
     misleading = krylov.Spectrum(np.array([0.8, 0.9], complex))
-    ball = momentum.design(minus(matrix), misleading, rows[0], 1e-3)
+    ball = krylov.design(minus(matrix), misleading, rows[0], 1e-3)
     residual = minus(matrix)(ball(minus(matrix), rows[1:])) - rows[1:]
     assert residual.norm() < 2e-3 * rows[1].norm()

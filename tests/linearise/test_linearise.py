@@ -11,11 +11,10 @@ from rounds import Gradient, bend, flat_round
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedbias
-from fedbias._analysis.linearise import krylov, linear, response
-from fedbias._analysis.linearise.derivative import Autograd
-from fedbias._analysis.linearise.linearise import linearise
-from fedbias._analysis.linearise.work import expected_work
+from fedbias._analysis.linearise import outcome
+from fedbias._analysis.linearise.linearise import expected_work, linearise
 from fedbias._base import progress
+from fedbias._numerics import derivatives, krylov
 
 STEP, STEPS = 0.1, 3
 
@@ -103,17 +102,17 @@ def test_what_is_conserved_is_left_out_of_the_response(scaffold):
 
 def test_a_rough_response_is_one_linear_map_for_few_pushes_or_many(scaffold):
     flat, found = scaffold
-    pushes = found.linear.times(flat.random(30, 1))
+    pushes = found.linear.operator(flat.random(30, 1))
     many, exact = found.respond(pushes, rough=True), found.respond(pushes)
     few = found.respond(torch.stack([pushes[0], pushes.sum(0)]), rough=True)
     np.testing.assert_allclose(few, torch.stack([many[0], many.sum(0)]), atol=1e-12)
-    assert 1e-9 < (many - exact).norm() / exact.norm() < response.COARSEST
+    assert 1e-9 < (many - exact).norm() / exact.norm() < outcome.COARSEST
 
 
 @pytest.mark.slow
 def test_balance_is_unbiased_under_skewed_noise_however_rough_the_solve(monkeypatch):
-    monkeypatch.setattr(response, "COARSEST", 0.5)
-    monkeypatch.setattr(response, "_FINEST", 1e20)
+    monkeypatch.setattr(outcome, "COARSEST", 0.5)
+    monkeypatch.setattr(outcome, "_FINEST", 1e20)
     rates = torch.linspace(0.3, 5, 330, dtype=torch.float64)
     problem = {
         "objective": Gradient(lambda x: rates * x, 330),
@@ -144,13 +143,13 @@ class Widest(TorchDispatchMode):
 @pytest.fixture
 def products(monkeypatch):
     """The number of rows in each product with a derivative."""
-    counts, product = [], Autograd._product
+    counts, product = [], derivatives.pull_back
 
-    def counted(self, output, leaf, rows):
+    def counted(output, leaf, rows, widest):
         counts.append(len(rows))
-        return product(self, output, leaf, rows)
+        return product(output, leaf, rows, widest)
 
-    monkeypatch.setattr(Autograd, "_product", counted)
+    monkeypatch.setattr(derivatives, "pull_back", counted)
     return counts
 
 
@@ -202,21 +201,21 @@ def test_a_long_set_up_shows_progress_and_ctrl_c_stops_it(monkeypatch):
 
     def show(self, activity, done, total):
         shown.append((activity, done, total))
-        if activity == "Linearising the round" and 0 < total / 2 < done:
+        if activity == "Solving a linear system" and 0 < total / 2 < done:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(progress.Progress, "show", show)
     with pytest.raises(KeyboardInterrupt):
         fedbias.run(objective=wide(400), algorithm="fedavg", step_size=STEP, progress=True)
     progress.announce("Too late", 0, 1)
-    assert shown[-1][0] == "Linearising the round"
+    assert shown[-1][0] == "Solving a linear system"
 
 
 @pytest.mark.parametrize("step_size", sampled([1e-3, 1e-4, 1e-5, 1e-7], quick=[1e-4]))
 def test_slow_directions_are_not_confused_with_conserved_ones(step_size, monkeypatch):
     settings = {"objective": uneven(30, 10), "algorithm": "scaffold", "step_size": step_size}
     flat, found = linearised(**settings)
-    monkeypatch.setattr(linear, "LARGEST_DENSE", flat.size)
+    monkeypatch.setattr("fedbias._analysis.linearise.linearise.LARGEST_DENSE", flat.size)
     dense = linearise(flat)
     # A Krylov space grows until its Ritz residual is a quarter of the gap below 1.
     assert found.mixing_time == pytest.approx(dense.mixing_time, rel=0.25)

@@ -7,10 +7,10 @@ from cases import Transformed
 from rounds import Gradient, bend, flat_round
 
 import fedbias
-from fedbias._analysis.linearise.derivative import Autograd, Differences, second_derivatives
+from fedbias._analysis.linearise.derivative import differentiate, has_kink, second_derivatives
 from fedbias._analysis.linearise.linearise import linearise
 from fedbias._analysis.linearise.outcome import NotSmooth
-from fedbias._analysis.linearise.smoothness import converges, differentiate, has_kink
+from fedbias._numerics.derivatives import converges
 
 MATRIX = np.array([[1.0, 0.3, 0.0], [-0.2, 2.0, 0.1], [0.4, 0.0, 0.5]])
 
@@ -27,22 +27,21 @@ def clipped(g):
 
 
 @pytest.mark.parametrize(
-    ("function", "kind", "reason"),
+    ("function", "reason"),
     [
-        (torch.tanh, Autograd, ""),
-        (clipped, Autograd, ""),
-        (lambda g: g / (1 + g.square().sum(1, keepdim=True).sqrt() ** 3), Autograd, ""),
-        (lambda g: g.detach().tanh(), Differences, "disagrees"),
-        (lambda g: (g + g.detach()) / 2, Differences, "disagrees"),
-        (lambda g: torch.from_numpy(np.tanh(g.numpy())), Differences, "numpy"),
-        (lambda g: torch.where(g < 50, g, (g - 50).sqrt() + 50), Differences, "NaN"),
+        (torch.tanh, ""),
+        (clipped, ""),
+        (lambda g: g / (1 + g.square().sum(1, keepdim=True).sqrt() ** 3), ""),
+        (lambda g: g.detach().tanh(), "disagrees"),
+        (lambda g: (g + g.detach()) / 2, "disagrees"),
+        (lambda g: torch.from_numpy(np.tanh(g.numpy())), "numpy"),
+        (lambda g: torch.where(g < 50, g, (g - 50).sqrt() + 50), "NaN"),
     ],
 )
-def test_the_derivative_is_the_matrix_by_whichever_way_works(function, kind, reason):
+def test_the_derivative_is_the_matrix_by_whichever_way_works(function, reason):
     flat = with_gradients(function)
     derivative, _ = differentiate(flat, flat.origin)
-    assert isinstance(derivative, kind)
-    assert reason in getattr(derivative, "reason", "")
+    assert reason in derivative.obstacle if reason else not derivative.obstacle
     identity = torch.eye(3, dtype=torch.float64)
     np.testing.assert_allclose(derivative.state(identity).mT, np.eye(3) - 0.1 * MATRIX, atol=1e-7)
     gains = flat.x(derivative.noise(torch.eye(6, dtype=torch.float64)))
@@ -105,9 +104,9 @@ def test_a_far_origin_is_not_taken_for_roughness(shift):
 @pytest.mark.parametrize("round_off", 10.0 ** np.arange(-16, 0.1, 0.5)[::3])
 def test_a_right_derivative_passes_at_any_round_off_and_a_wrong_one_fails(shrink, round_off):
     steps = shrink ** -torch.arange(6, dtype=torch.float64)
-    blur = round_off / steps
-    assert converges(steps**2 + 3 * blur, blur, 0.0)
-    assert round_off > 1e-7 or not converges(steps**2 + 0.02, blur, 0.0)
+    errors = round_off / steps
+    assert converges(steps**2 + 3 * errors, errors, 0.0)
+    assert round_off > 1e-7 or not converges(steps**2 + 0.02, errors, 0.0)
 
 
 @pytest.mark.parametrize(

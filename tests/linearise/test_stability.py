@@ -152,7 +152,7 @@ def test_no_origin_scale_or_precision_changes_the_outcome(gradient, scale, centr
 
     (plain, expected), (flat, found) = problem(bend, 1, 0), problem(gradient, scale, centre)
     assert isinstance(found, Linearisation), found.reason
-    assert type(found.derivative) is type(expected.derivative)
+    assert found.derivative.obstacle == expected.derivative.obstacle
     assert found.mixing_time == pytest.approx(expected.mixing_time, rel=max(error, 1e-3))
     miss = float((flat.x(found.point) - centre - scale * plain.x(expected.point)).abs().max())
     assert miss <= min(error * scale, found.round_off + scale * expected.round_off)

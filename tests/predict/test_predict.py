@@ -83,6 +83,16 @@ def test_an_ill_conditioned_problem_is_predicted_or_refused():
         fedbias.predict(step_size=1e-8)
 
 
+@pytest.mark.parametrize("verb", [fedbias.predict, fedbias.expand])
+def test_too_many_local_steps_are_refused_before_a_round_is_run(verb):
+    class Idle(fedbias.Algorithm):
+        def forward(self, state, round_):
+            raise AssertionError("the round was run")
+
+    with pytest.raises(fedbias.PredictionError, match=r"1,000,000 local steps.*limit is 10,000"):
+        verb(algorithm=Idle(), local_steps=10**6)
+
+
 def test_a_pure_rotation_has_a_stationary_law_under_extragradient():
     class Extragradient(fedbias.Algorithm):
         def forward(self, state, round_):

@@ -8,7 +8,7 @@ from fedbias.noise import Gaussian, Minibatch, Reshuffle
 from fedbias.objectives import FromGradient, FromModule, LogCosh, Logistic
 
 import fedbias
-from fedbias._analysis.predict.effort import Effort
+from fedbias._analysis.predict.law import Effort
 from fedbias._analysis.predict.recursion import sampled_law
 from fedbias._analysis.steady_state.rungs import stable_steady_state
 from fedbias._base.settings import ProblemSettings

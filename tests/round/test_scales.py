@@ -7,7 +7,7 @@ from rounds import Gradient, bend, flat_round, rescaled
 
 import fedbias
 from fedbias._base.validate import EPS
-from fedbias._model.round.round_off import measure_round_off
+from fedbias._numerics.round_off import measure_round_off
 
 SINGLE = 2.0**-23
 

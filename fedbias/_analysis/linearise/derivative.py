@@ -1,158 +1,238 @@
-"""Derivatives of the round, by autograd or by differences.
+"""The round's derivatives: whether they exist, and whether autograd or differences give them."""
 
-Only reverse mode is used. Every torch operation and every custom function supports it, and it
-nests correctly, where forward mode silently drops the second derivatives of custom functions.
-"""
-
+import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from fedbias._base.random.probes import Probe
+from fedbias._base.validate import EPS
 from fedbias._contracts.linalg import matvec
 from fedbias._contracts.round import Step
 from fedbias._model.round.dynamics import Gradient
 from fedbias._model.round.flat import FlatRound
+from fedbias._numerics import derivatives
+from fedbias._numerics.derivatives import DOUBLE_ACCURACY, ROW_BY_ROW, Autograd, converges
+from fedbias._numerics.linear import Operator
 
-DOUBLE_ACCURACY = 1e-14  # relative: the round-off of a long chain of operations
 _COSTLY = 2**18  # numbers in a round, past which an objective's own Hessians are asked for
 _WIDEST_HESSIAN = 128  # coordinates; forming wider ones takes longer than the products they spare
-_CHUNK = 2**23  # numbers that one batch of products may hold
+_LARGEST_BY_DIFFERENCES = 2048  # numbers in the state, each of which costs two rounds
+_SHRINK = 16.0  # from one step of the differences to the next
+_STEPS = 5  # they span five digits below a natural distance
+_STEPS_NEAR_ROUND_OFF = 7  # where that distance is set by round-off: they then come near to it
+_NEGLIGIBLE = 1e-7  # of I − J: an error in autograd's derivative that no result would show
+_CONSISTENT = 1e-4  # of I − J: differences that agree so far are a linear map
+_ASIDE = 1e3  # round-offs: a step off a 0/0 that a round's update still feels
+_BOUND = 4  # times the error of one sum of products, which is a bound on that of others
+_NAN = (
+    "autograd's derivative of the round is NaN or infinite (a norm or a square root at zero, or "
+    "torch.where with a NaN in its other branch, does this)"
+)
+_DISAGREES = (
+    "autograd's derivative of the round is missing or disagrees with finite differences (detach, "
+    "NumPy or a kink at the fixed point does this)"
+)
+
+# Of `has_kink`.
+_REACH = 1.5  # lengths of a ray, each way
+_POINTS, _ZOOM, _ZOOMS = 25, 8, 8  # each grid spans the three cells that hold the last one's peak
+_KINK_MARGIN = 1e3  # times the round-off: the weights of a fourth difference magnify it
+_MEASURED_KINK_MARGIN = 30  # the same where the round-off was measured, and is a bound already
+_KINK_SHARE = 1e-9  # of the round's range along the ray: a smaller kink moves no result
+_FALL_AT_KINK = 150  # per zoom; between a kink's 64 and a smooth stretch's 4096
+_SMOOTH_FALL = 1000  # in one zoom: more than a kink's, wherever it lies in its cell
 
 
-class Autograd:
-    """J = ∂Φ/∂u and G = ∂Φ/∂e at `point`, as products with rows. The plugins run once.
+@dataclass(frozen=True)
+class Derivative:
+    """The round's first derivatives at `point`.
 
     Attributes:
-        accuracy: The relative round-off of a product.
+        state: J = ∂Φ/∂u.
+        noise: G = ∂Φ/∂e.
+        is_finite: Whether both are.
+        obstacle: Why they come from differences, as a clause; "" if autograd gives them.
     """
 
-    def __init__(self, flat: FlatRound, point: Tensor, accuracy: float = DOUBLE_ACCURACY) -> None:
-        self.flat, self.point, self.accuracy, self._has_hessians = flat, point, accuracy, False
-        costly = flat.cost.numbers > _COSTLY and flat.dim <= _WIDEST_HESSIAN and not flat.sampled
-        with torch.enable_grad():
-            self._u = point.clone().requires_grad_()
-            self._e = point.new_zeros(flat.noise_size, requires_grad=True)
-            self._value = flat.single(self._u, self._e, self._shortcut if costly else None)
-            # The pullback is linear in `_dual`, so its own pullback is the forward derivative.
-            self._dual = torch.zeros_like(point, requires_grad=True)
-            self._pulled = _gradients((self._value * self._dual).sum(), [self._u, self._e], True)
+    flat: FlatRound
+    point: Tensor
+    state: Operator
+    noise: Operator
+    is_finite: bool = True
+    obstacle: str = ""
 
     @property
-    def is_finite(self) -> bool:
-        """Whether J and G are. The pullback of zero is zero, unless it meets a NaN or infinity."""
-        return all(bool(part.isfinite().all()) for part in self._pulled)
+    def accuracy(self) -> float:
+        """The relative round-off of a product."""
+        return self.state.accuracy
 
-    def state(self, rows: Tensor) -> Tensor:
-        """Return J v for each row v."""
-        return self._product(self._pulled[0], self._dual, rows)
 
-    def noise(self, rows: Tensor) -> Tensor:
-        """Return G e for each row e."""
-        return self._product(self._pulled[1], self._dual, rows)
+@dataclass(frozen=True)
+class NotSmooth:
+    """The round has no derivative that can be found. `reason` is a clause."""
 
-    def state_transposed(self, rows: Tensor) -> Tensor:
-        """Return Jᵀ w for each row w."""
-        return self._product(self._value, self._u, rows)
+    reason: str
 
-    def noise_transposed(self, rows: Tensor) -> Tensor:
-        """Return Gᵀ w for each row w."""
-        return self._product(self._value, self._e, rows)
 
-    def _product(self, output: Tensor, leaf: Tensor, rows: Tensor) -> Tensor:
-        if not output.requires_grad:
-            return rows.new_zeros(len(rows), len(leaf))
-        # With Hessians, a derivative in the state never touches the objective's data.
-        small = self._has_hessians and rows.shape[1] == len(leaf) == self.flat.size
-        clients = self.flat.problem.federation.clients
-        widest = clients * self.flat.dim if small else self.flat.cost.widest
-        return pull_back(output, leaf, rows, _CHUNK if self.flat.is_wide else widest)
+Differentiator = Callable[[Tensor], Derivative | NotSmooth]
 
-    def _shortcut(self, real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+
+def residual_round_off(flat: FlatRound, point: Tensor) -> float:
+    """Return the norm of the rounding error that a round near `point` leaves, roughly."""
+    return flat.round_off(point) * math.sqrt(flat.size)
+
+
+def by_autograd(flat: FlatRound, point: Tensor, accuracy: float = DOUBLE_ACCURACY) -> Derivative:
+    """Return what autograd takes for the derivative. The plugins run once."""
+    dynamics, has_hessians = flat.dynamics, False
+
+    def shortcut(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
         """The usual oracle, differentiated in theta through the objective's Hessians."""
-        dynamics, fixed = self.flat.dynamics, theta.detach()
+        nonlocal has_hessians
         with torch.no_grad():
-            hessians = dynamics.federation.objective.curvature(fixed)
+            hessians = dynamics.federation.objective.curvature(fixed := theta.detach())
         if hessians is None:
             return real(theta, innovation)
-        self._has_hessians = True
+        has_hessians = True
         return real(fixed, innovation) + matvec(hessians, theta - fixed)
 
-
-class Differences:
-    """J and G by central differences, for a round that hides its derivatives from torch.
-
-    Attributes:
-        reason: Why autograd does not serve, as a clause.
-    """
-
-    def __init__(self, flat: FlatRound, point: Tensor, step: float, reason: str) -> None:
-        self.flat, self.point, self._step, self.reason = flat, point, step, reason
-        self.accuracy = flat.round_off(point) / step
-
-    def state(self, rows: Tensor) -> Tensor:
-        """Return J v for each row v."""
-        return self._slope(rows, lambda v: self.flat(self.point + v))
-
-    def noise(self, rows: Tensor) -> Tensor:
-        """Return G e for each row e."""
-        return self._slope(rows, lambda e: self.flat(self.point.expand(len(e), -1), e))
-
-    def _slope(self, rows: Tensor, moved: Callable[[Tensor], Tensor]) -> Tensor:
-        h = self._step / rows.abs().amax(1, keepdim=True).clamp(min=1e-100)
-        with torch.no_grad():
-            return (moved(h * rows) - moved(-h * rows)) / (2 * h)
+    costly = flat.cost.numbers > _COSTLY and flat.dim <= _WIDEST_HESSIAN and not flat.sampled
+    function = functools.partial(flat.single, oracle=shortcut if costly else None)
+    found = Autograd(function, point, point.new_zeros(flat.noise_size))
+    widest = ROW_BY_ROW if flat.is_wide else flat.cost.widest
+    # With Hessians, a derivative in the state never touches the objective's data.
+    narrow = has_hessians and not flat.is_wide
+    state = found.operator(0, len(dynamics.weights) * flat.dim if narrow else widest, accuracy)
+    return Derivative(flat, point, state, found.operator(1, widest, accuracy), found.is_finite)
 
 
-Derivative = Autograd | Differences
+def _by_differences(flat: FlatRound, point: Tensor, step: float, obstacle: str) -> Derivative:
+    def operator(function: Callable[[Tensor], Tensor], at: Tensor) -> Operator:
+        times = functools.partial(derivatives.differences, function, at, step)
+        return Operator(times, None, flat.round_off(point) / step)
 
-
-def pull_back(output: Tensor, leaf: Tensor, rows: Tensor, widest: int) -> Tensor:
-    """Return the gradient of `row · output` for each row; `widest` bounds a row's intermediates."""
-
-    with torch.enable_grad():
-        seeded = output.clone()
-        total = seeded.sum()
-
-    def one(row: Tensor) -> Tensor:
-        # A hook does what grad_outputs would, without the half second that torch then spends
-        # importing sympy.
-        with seeded.register_hook(lambda _: row):
-            (result,) = torch.autograd.grad(total, leaf, retain_graph=True, allow_unused=True)
-        return torch.zeros_like(leaf) if result is None else result
-
-    if min(len(rows), chunk := _CHUNK // max(widest, leaf.numel())) > 1:
-        try:
-            return torch.cat([torch.vmap(one)(part) for part in rows.split(chunk)])
-        except RuntimeError:  # a custom backward that vmap cannot follow; any other error recurs
-            pass
-    return torch.stack([one(row) for row in rows])
+    noise = operator(lambda e: flat(point.expand(len(e), -1), e), point.new_zeros(flat.noise_size))
+    return Derivative(flat, point, operator(flat, point), noise, obstacle=obstacle)
 
 
 def second_derivatives(
     flat: FlatRound, point: Tensor, states: Tensor | None, noises: Tensor | None
 ) -> Tensor:
     """Return Φ''[d, d] for each direction d, made of a row of `states` and one of `noises`."""
-    given = states if states is not None else noises
-    assert given is not None
-    results, chunk = [], 1 if flat.is_wide else flat.cost.chunk(graphs=3)
-    for first in range(0, len(given), chunk):
-        part = slice(first, first + chunk)
-        with torch.enable_grad():
-            t = point.new_zeros(len(given[part]), 1, requires_grad=True)
-            u = point.expand(len(t), -1) if states is None else point + t * states[part]
-            value = flat(u, None if noises is None else t * noises[part])
-            dual = torch.zeros_like(value, requires_grad=True)
-            (slope,) = _gradients((value * dual).sum(), [t], True)
-            (bend,) = _gradients(slope.sum(), [t], True)
-            results += _gradients(bend.sum(), [dual], False)
-    return torch.cat(results)
+
+    def moved(t: Tensor, part: slice) -> Tensor:
+        u = point.expand(len(t), -1) if states is None else point + t * states[part]
+        return flat(u, None if noises is None else t * noises[part])
+
+    lines = states if states is not None else noises
+    assert lines is not None
+    at_once = 1 if flat.is_wide else flat.cost.chunk(graphs=3)
+    return derivatives.along_lines(moved, lines, at_once, [2])[0]
 
 
-def _gradients(total: Tensor, leaves: list[Tensor], again: bool) -> list[Tensor]:
-    """Differentiate a number, giving zeros for the leaves that it does not depend on."""
-    found: tuple[Tensor | None, ...] = (None,) * len(leaves)
-    if total.requires_grad:
-        found = torch.autograd.grad(total, leaves, create_graph=again, allow_unused=True)
-    pairs = zip(found, leaves, strict=True)
-    return [torch.zeros_like(leaf) if result is None else result for result, leaf in pairs]
+@torch.no_grad()
+def differentiate(flat: FlatRound, point: Tensor) -> tuple[Derivative, Differentiator] | NotSmooth:
+    """Return the round's derivative at `point`, and a function that takes it likewise elsewhere.
+
+    Where autograd meets a removable 0/0, the derivative's own `point` lies just beside `point`.
+    """
+    directions, length = flat.random(2, Probe.SLOPES), flat.length(point)
+    direction, count = directions.sum(0), _STEPS_NEAR_ROUND_OFF if length > 1 else _STEPS
+    powers = torch.arange(0.5, count, dtype=point.dtype, device=point.device)[:, None]
+    steps = length * _SHRINK**-powers
+    slopes = (flat(point + steps * direction) - flat(point - steps * direction)) / (2 * steps)
+    scale = float((slopes[_STEPS // 2] - direction).norm())
+    round_offs = residual_round_off(flat, point) / steps[:, 0]
+    try:
+        found = _finite_autograd(flat, point)
+        if isinstance(found, Derivative):
+            first, second, both = found.state(torch.cat([directions, direction[None]]))
+            if converges((slopes - both).norm(dim=1), round_offs, _NEGLIGIBLE * scale):
+                error = (first + second - both).norm() / max(both.norm(), direction.norm())
+                accuracy = max(DOUBLE_ACCURACY, _BOUND * float(error))
+                found = replace(found, state=replace(found.state, accuracy=accuracy))
+                return found, functools.partial(_finite_autograd, flat, accuracy=accuracy)
+        reason = _DISAGREES if isinstance(found, Derivative) and found.point is point else _NAN
+    except (RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        reason = f"torch cannot differentiate the round ({cause})"
+    change, best = (slopes[1:] - slopes[:-1]).norm(dim=1).nan_to_num(torch.inf).min(0)
+    differences = functools.partial(
+        _by_differences, flat, step=float(steps[best + 1]), obstacle=reason
+    )
+    if change <= _CONSISTENT * scale:
+        additive = differences(point).state(directions).sum(0) - slopes[best + 1]
+        if additive.norm() <= _CONSISTENT * scale:
+            if flat.size <= _LARGEST_BY_DIFFERENCES:
+                return differences(point), differences
+            return NotSmooth(f"{reason}, and the state is too large for differences")
+    if reason == _NAN:
+        return NotSmooth(f"{reason}, and differences find no derivative either")
+    return NotSmooth(
+        "the round has no derivative at the optimum that autograd or differences can find "
+        "(a sign, rounding, top-k, or a square root at zero as in Adam does this)"
+    )
+
+
+def _finite_autograd(
+    flat: FlatRound, point: Tensor, accuracy: float = DOUBLE_ACCURACY
+) -> Derivative | NotSmooth:
+    """Differentiate at `point`, or just beside it if only there every product is finite."""
+    row = flat.random(1, Probe.FINITE_SLOPES)
+    for place in (point, point + _ASIDE * flat.round_off(point) * row[0].abs()):
+        found = by_autograd(flat, place, accuracy)
+        if found.is_finite:
+            return found
+    return NotSmooth(_NAN)
+
+
+@torch.no_grad()
+def has_kink(flat: FlatRound, point: Tensor, states: Tensor, noises: Tensor) -> bool:
+    """Look along each ray through `point` for a jump in Φ, its slope or its curvature.
+
+    The search zooms in eightfold on the largest fourth difference, again and again. On a smooth
+    stretch that difference then falls 4096-fold; at such a jump, 64-fold at most.
+    """
+    weights = flat.random(1, Probe.KINK_WEIGHTS)[0]
+    grid = torch.linspace(-1, 1, _POINTS, dtype=point.dtype, device=point.device)
+    margin = _MEASURED_KINK_MARGIN if flat.precision > EPS else _KINK_MARGIN
+    noise_floor = margin * residual_round_off(flat, point)
+    centres, least = point.new_zeros(len(states), 1), None
+    peaks: list[Tensor] = []
+    rays = torch.arange(len(states), device=point.device)  # those whose peak is still above `least`
+    for zoom in range(_ZOOMS):
+        t = (centres + _REACH / _ZOOM**zoom * grid)[..., None]
+        moves, noise = (
+            (t * states[rays, None]).flatten(0, 1),
+            (t * noises[rays, None]).flatten(0, 1),
+        )
+        values = (flat(point + moves, noise) @ weights).reshape(len(rays), -1)
+        if least is None:
+            least = (_KINK_SHARE * (values.amax(1) - values.amin(1))).nan_to_num(0)
+            least = least.clamp(min=noise_floor)
+        peak, where = values.diff(n=4).abs().max(1)
+        seen = peak > least[rays]
+        # A ray is judged by the last peaks that it showed, unless they end as only a smooth one's
+        # can: a bend that is sharp beside the ray's length falls slowly until a grid resolves it.
+        if peaks:
+            ended = rays[~seen & (peaks[-1][rays] < _SMOOTH_FALL * peak)]
+            if _falls_slowly([earlier[ended] for earlier in peaks]):
+                return True
+        peaks.append(point.new_zeros(len(states)).index_put((rays,), peak))
+        centres, rays = t[..., 0].gather(1, where[:, None] + 2)[seen], rays[seen]
+        if not len(rays):
+            return False
+    return _falls_slowly([earlier[rays] for earlier in peaks])
+
+
+def _falls_slowly(peaks: list[Tensor]) -> bool:
+    """Say whether, on some ray, the last peaks of `has_kink` fall as they do at a kink."""
+    if len(peaks) < 3:
+        return False
+    first, second, last = peaks[-3:]
+    # A single fall depends on where the kink lies in its cell, so it is given twice the room.
+    return bool(((first < _FALL_AT_KINK**2 * last) & (second < 2 * _FALL_AT_KINK * last)).any())

@@ -8,14 +8,14 @@ from torch import Tensor
 from fedbias._base.progress import announce
 from fedbias._base.random.probes import Probe
 from fedbias._model.round.flat import FlatRound
+from fedbias._numerics.krylov import Spectrum
 
 from .derivative import Derivative
-from .krylov import Spectrum
 from .outcome import Unresolved, Unstable
 
 # Of the mean.
 _NEUTRAL = 1e-13  # a spectral radius so near 1 is 1, to the accuracy of an eigenvalue
-_RITZ_BLUR = 1e-6  # how far past 1 round-off can take the Ritz value of a slow, skewed direction
+_RITZ_ERROR = 1e-6  # how far past 1 round-off can take the Ritz value of a slow, skewed direction
 _PRINTABLE_GROWTH = 1.0005  # a round; slower growth would print as 1
 _CERTAIN_GROWTH = 1.001  # a round: beyond the error of an eigenvalue, even of a repeated one
 _CERTAIN_ERROR = 1e-6  # a Ritz residual at which such an eigenvalue is one of J's
@@ -26,7 +26,7 @@ _AFFINE = 1e3  # times the derivative's accuracy or the round-off: a smaller ben
 _GROUP, _MOST_GROUPS = 16, 256  # disturbances that are rotated together; and such groups
 _WORK_PER_ROUND, _WORK = 2e6, 4e9  # of the whole population
 _STEP = 1e-4  # units: small enough to be linear
-_STEP_BLUR = 1e3  # round-offs: the least step, whose own scatter no mixing time would show
+_LEAST_STEP = 1e3  # round-offs: the least step, whose own scatter no mixing time would show
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 20, 200, 2000
 _CONCLUSIVE = 10  # mixing times; over fewer, only explosive growth can be told from a transient
 _HARMLESS = 0.02  # of the contraction by J: a scatter of J(ε) that cannot undo it
@@ -45,7 +45,7 @@ def first_moment_flaw(
     radius, flat = spectrum.radius, derivative.flat
     if radius < 1 - _NEUTRAL:
         return None
-    if not spectrum.is_clear or (not spectrum.exact and radius < 1 + _RITZ_BLUR):
+    if not spectrum.is_clear or (not spectrum.exact and radius < 1 + _RITZ_ERROR):
         return Unresolved()
     subject = "the mean of a disturbance" if flat.dynamics.events else "a disturbance"
     fate = f"grows {radius:.4g} times a round" if radius > _PRINTABLE_GROWTH else "never dies out"
@@ -90,8 +90,9 @@ def second_moment_time(
         moves: Rows that span typical changes of the state, with no conserved part.
         mixing_time: The mixing time of J.
     """
-    cost, blur = flat.profile.cost, flat.round_off(point)
-    h = max(_STEP, blur ** (1 / 3), _STEP_BLUR * blur)  # the cube root balances bend and round-off
+    cost, round_off = flat.profile.cost, flat.round_off(point)
+    # The cube root balances the bend and the round-off.
+    h = max(_STEP, round_off ** (1 / 3), _LEAST_STEP * round_off)
     most = _MOST_GROUPS if cost.batched else 1
     groups = int(min(max(_WORK_PER_ROUND / (_GROUP * cost.numbers), 1), most))
     stream = Probe.POPULATION.stream(point.device)

@@ -1,15 +1,23 @@
-"""Whether a round treats its clients alike, in which case its σ² terms are affine in 1/N."""
+"""Clients that a round treats alike. Its σ² terms are affine in 1/N, so a few stand for all."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedbias._analysis.steady_state.outcomes import SteadyState, find_steady_state
 from fedbias._base.errors import FedbiasError
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
+from fedbias._model.federation import INFINITELY_MANY
 from fedbias._model.problem import Problem
 from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import GRADIENTS
+
+from .law import Effort, Law
+from .route import choose_route
+from .second_order import is_still, second_order
 
 Axes = dict[str, list[int]]
 
@@ -18,6 +26,52 @@ _LARGEST_TEST = 2**19  # innovations in a round, roughly
 _NO_SAVING = 4  # clients: as many as would stand for them
 _ALIKE = 1e4  # round-offs of a round, by which two orders of summing over clients may differ
 _NOISE = "the noise"
+FEW = (2, 4)  # the numbers of clients that stand for any
+# Of the term in 1/N, for each round of the mixing time and as many more: the round-off of a solve.
+_VANISHES, _LEAST_TIME = 1e-14, 100
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The σ² terms of exchangeable clients, from the two numbers of clients in `FEW`."""
+
+    laws: tuple[Law, Law]
+
+    @property
+    def steady(self) -> SteadyState:
+        """That of the larger number."""
+        return self.laws[1].steady
+
+    def split(self, name: str) -> tuple[Tensor, Tensor]:
+        """Return a and b of an average of `Law` that equals a + b / N."""
+        first, second = (law.average(name) for law in self.laws)
+        slope = (first - second) / (1 / FEW[0] - 1 / FEW[1])
+        return second - slope / FEW[1], slope
+
+    def at(self, name: str, clients: int) -> Tensor:
+        """Return a field's value for `clients` clients."""
+        floor, slope = self.split(name)
+        scale = self.steady.flat.x_scale
+        units = (1.0, scale, scale.outer(scale))[slope.ndim]
+        # What vanishes with many clients must come out as zero, and not as a tiny negative.
+        largest = (slope / units).abs().max()
+        round_off = _VANISHES * (self.steady.mixing_time + _LEAST_TIME) * largest
+        floor = torch.where(floor.abs() <= round_off * units, 0, floor)
+        return floor if clients == INFINITELY_MANY else floor + slope / clients
+
+
+def layers(problem: Problem, work: float) -> Layers:
+    """Expand a round whose clients are exchangeable, if each expansion takes at most `work`."""
+
+    def expanded(clients: int) -> Law:
+        steady = find_steady_state(problem.with_clients(clients), second_moment=False)
+        if is_still(steady):
+            return second_order(steady)
+        _, directions = choose_route(steady, Effort("exact", work=work))
+        return second_order(steady, directions, every_order=False)  # only σ² is affine in 1/N
+
+    many = expanded(FEW[1])  # first, since it is the one that may be refused
+    return Layers((expanded(FEW[0]), many))
 
 
 def client_axes(problem: Problem) -> Axes | None:

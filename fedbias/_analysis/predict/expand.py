@@ -11,6 +11,7 @@ from fedbias._results.expansion import Expansion
 from .exchangeable import ENOUGH_CLIENTS, client_axes
 from .powers import CONFIRMING, FITTED, require_exact, terms_in_steps
 from .series import find_series, first_problem
+from .validity import check_steps
 
 
 @takes(ExpandSettings)
@@ -35,6 +36,7 @@ def expand(settings: ExpandSettings) -> Expansion:
     with engine_access():
         each = [dataclasses.replace(settings, local_steps=count) for count in counts]
         federations = [resolve(one, allow_infinite=True) for one in each]
+        check_steps(federations[0])
         optimum = federations[0].optimum
         problems = [first_problem(federation, optimum) for federation in federations]
         in_clients = settings.clients is None and all(

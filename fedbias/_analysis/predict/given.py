@@ -1,16 +1,15 @@
 """The round at given outcomes of its events, one for each row, where `FlatRound` has their mean."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fedbias._analysis.linearise.derivative import pull_back
 from fedbias._model.round.dynamics import Oracle
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import Inputs, at
-
-from .refusals import finite
+from fedbias._numerics.derivatives import along_lines, chunks, pull_back
 
 _AT_ONCE = 2**24  # numbers in the derivatives of one batch of scenarios
 
@@ -30,34 +29,20 @@ def rows(flat: FlatRound, u: Tensor, e: Tensor | None, events: Inputs) -> Tensor
 
 
 def jets(
-    flat: FlatRound, point: Tensor, states: Tensor, noises: Tensor, events: Inputs
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the terms of orders 0, 1 and 2 of Φ along each row of `states` and `noises`."""
-    found = []
-    for part in chunks(len(states), _at_once(flat, graphs=3)):
-        with torch.enable_grad():
-            t = point.new_zeros(len(states[part]), 1, requires_grad=True)
-            value = rows(flat, point + t * states[part], t * noises[part], at(events, part))
-            # A pullback is linear in `dual`, so its own pullback is the forward derivative.
-            dual = torch.zeros_like(value, requires_grad=True)
-            slope = _gradient((value * dual).sum(), t)
-            bend = _gradient(slope.sum(), t)
-            first, second = (_gradient(term.sum(), dual, False) for term in (slope, bend))
-        found.append(torch.stack([value.detach(), first, second / 2]))
-    base, first, second = torch.cat(found, 1)
-    return base, first, second
+    flat: FlatRound,
+    point: Tensor,
+    states: Tensor,
+    noises: Tensor,
+    events: Inputs,
+    orders: Sequence[int] = (0, 1, 2),
+) -> list[Tensor]:
+    """Return Φ's Taylor terms of the given orders, along each row of `states` and `noises`."""
 
+    def moved(t: Tensor, part: slice) -> Tensor:
+        return rows(flat, point + t * states[part], t * noises[part], at(events, part))
 
-def first_order(flat: FlatRound, point: Tensor, noises: Tensor, events: Inputs) -> Tensor:
-    """Return the term of order 1 of Φ along each row of `noises`, at a third of `jets`' cost."""
-    found = []
-    for part in chunks(len(noises), _at_once(flat, graphs=2)):
-        with torch.enable_grad():
-            t = point.new_zeros(len(noises[part]), 1, requires_grad=True)
-            value = rows(flat, point.expand(len(t), -1), t * noises[part], at(events, part))
-            dual = torch.zeros_like(value, requires_grad=True)
-            found.append(_gradient(_gradient((value * dual).sum(), t).sum(), dual, False))
-    return torch.cat(found)
+    found = along_lines(moved, states, _at_once(flat, graphs=orders[-1] + 1), orders)
+    return [term / math.factorial(order) for term, order in zip(found, orders, strict=True)]
 
 
 def slopes(flat: FlatRound, point: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
@@ -73,7 +58,7 @@ def slopes(flat: FlatRound, point: Tensor, outputs: int) -> tuple[Tensor, Tensor
             leaf = point.new_zeros(count, width, requires_grad=True)
             value = rows(flat, point + leaf[:, :size], leaf[:, size:], at(events, part))
         found = pull_back(value, leaf, picks.expand(-1, count, -1), cost.widest * count)
-        jacobians.append(finite(found, "derivative")[..., :size].transpose(0, 1).clone())
+        jacobians.append(found[..., :size].transpose(0, 1).clone())
         gains = (found[..., size:] * chances[part].sqrt()[:, None]).flatten(1)
         injected += gains @ gains.mT
     return torch.cat(jacobians), injected
@@ -92,19 +77,5 @@ def residuals(flat: FlatRound, point: Tensor) -> Tensor:
     return (quiet(flat, point, events) if events else flat.single(point)[None]) - point
 
 
-def chunks(count: int, size: int) -> Iterator[slice]:
-    """Cut `count` rows into slices of at most `size`."""
-    return (slice(first, first + size) for first in range(0, count, size))
-
-
 def _at_once(flat: FlatRound, graphs: int = 0) -> int:
     return 1 if flat.is_wide else flat.profile.smooth_cost.chunk(graphs)
-
-
-def _gradient(total: Tensor, leaf: Tensor, again: bool = True) -> Tensor:
-    if not total.requires_grad:
-        return torch.zeros_like(leaf)
-    (result,) = torch.autograd.grad(
-        total, leaf, retain_graph=True, create_graph=again, materialize_grads=True
-    )
-    return result

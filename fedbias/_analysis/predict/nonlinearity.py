@@ -1,4 +1,4 @@
-"""The relative error of a predicted shift, from the next order's terms, coordinate by coordinate.
+"""The relative error of a prediction, from the next order's terms, coordinate by coordinate.
 
 The stationary mean is W times the mean of all that is not linear in the round. The prediction keeps
 the quadratic part, under the law of the linear recursion. It therefore errs in three ways:
@@ -12,6 +12,7 @@ the quadratic part, under the law of the linear recursion. It therefore errs in 
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,14 +20,14 @@ from torch import Tensor
 from fedbias._analysis.steady_state.outcomes import SteadyState
 from fedbias._base.random.probes import Probe
 from fedbias._model.round.inputs import Inputs
+from fedbias._model.sampler import Sampler
 
 from . import given
-from .innovations import rare_values
-from .refusals import differentiable, differentiating, finite
+from .validity import differentiable, differentiating, finite
 
 _WORK, _FEWEST_PROBES, _MOST_PROBES = 2**22, 16, 512  # numbers that one pass over the probes writes
 _OFF_THE_SCALE = 1e6  # stands for an error where nothing is predicted, or the round overflows
-_BLUR = 100  # round-offs of one round: a remainder below that is none
+_ROUND_OFFS = 100  # of one round: a remainder below that is none
 _GAINS = 4  # random pushes, which show how W magnifies round-off to within a factor of two
 _SLOPE_STEP = 2.0**-6  # of a typical displacement
 _OF_QUARTIC = 0.6  # E x⁴ E x⁴ / (E x⁶ E x²): turns the remainder's slope on x² into its mean
@@ -39,6 +40,20 @@ _KICKS_PER_COORDINATE = 4  # of each rare size, so that hardly any coordinate is
 # A shift may vanish by accident, where its terms cancel. The error is then held against a share of
 # their size: in one coordinate, and in all together. Or it is held against a share of the drift.
 _OF_TERMS, _OF_ALL_TERMS, _OF_DRIFT = 0.1, 0.01, 0.05
+
+# Of rare values.
+_FAR = 5.0  # standard deviations; what lies nearer is met by ordinary draws
+_NEGLIGIBLE_SHARE = 1e-4  # of the variance
+_RATIO, _RATIOS = 10**-0.5, 24  # between chances, which go down twelve powers of ten
+_BAND = 4.0  # the ratio of sizes within which rare values are probed as one
+_UNSEEN = 3.0  # standard errors by which a sample's variance must fall short, to hide a tail
+
+
+class Errors(NamedTuple):
+    """Rough relative errors, each in the coordinate where it is largest."""
+
+    shift: float
+    variance: float
 
 
 @dataclass(frozen=True)
@@ -70,8 +85,8 @@ def gaussian_states(steady: SteadyState, factor: Tensor) -> tuple[Tensor, Tensor
 
 def nonlinearity(
     steady: SteadyState, typical: Typical, drift: Tensor, shift: Tensor, innovations: Tensor
-) -> float:
-    """Return the rough relative error of `shift`, in the coordinate where it is largest."""
+) -> Errors:
+    """Return the errors of `shift` and of the variance."""
     with differentiating():
         probes = _Probes(steady, typical)
         slope, mean, variance = probes.at_typical_states()
@@ -80,44 +95,42 @@ def nonlinearity(
         error = torch.maximum(_OF_QUARTIC * slope * shift.abs(), mean) + skew_mean + tail_mean
         # An error in Σ spoils only the shift that Σ causes, which under reshuffling is very little.
         exposed = shift.abs().minimum(_STATE_MARGIN * probes.state_terms)
-        error += (variance + skew_variance + tail_variance).max() * exposed
+        variance = (variance + skew_variance + tail_variance).max()
+        error += variance * exposed
     if not error.isfinite().all():
-        return _OFF_THE_SCALE
-    error = torch.where(error > probes.blur, error, 0)
+        return Errors(_OFF_THE_SCALE, _OFF_THE_SCALE)
+    error = torch.where(error > probes.floor, error, 0)
     size = torch.minimum(shift.abs(), (drift + shift).abs()).maximum(_OF_DRIFT * drift.abs())
-    each = error / size.maximum(_OF_TERMS * probes.terms).maximum(probes.blur)
+    each = error / size.maximum(_OF_TERMS * probes.terms).maximum(probes.floor)
     # In units of each coordinate's fluctuation, so that no choice of scales can hide one.
-    unit = probes.deviation.maximum(probes.blur)
-    whole = size.maximum(_OF_ALL_TERMS * probes.terms).maximum(probes.blur) / unit
-    return min(max(float(each.max()), float((error / unit).norm() / whole.norm())), _OFF_THE_SCALE)
+    unit = probes.deviation.maximum(probes.floor)
+    whole = size.maximum(_OF_ALL_TERMS * probes.terms).maximum(probes.floor) / unit
+    of_shift = each.max().maximum((error / unit).norm() / whole.norm())
+    return Errors(min(float(of_shift), _OFF_THE_SCALE), min(float(variance), _OFF_THE_SCALE))
 
 
 class _Probes:
     """Typical states, real draws of the noise and weighted outcomes of the events, side by side.
 
     Attributes:
-        blur: (dim,). What round-off leaves in anything that is taken through W.
+        floor: (dim,). What round-off leaves in anything that is taken through W.
         deviation: (dim,). The standard deviation of x.
         terms: (dim,). The root mean square of the second-order term, whose mean is the shift.
         state_terms: (dim,). The same for the part that the state alone causes.
     """
 
     def __init__(self, steady: SteadyState, typical: Typical) -> None:
-        self._steady, self._typical, self._respond = (
-            steady,
-            typical,
-            functools.partial(differentiable(steady)[0].respond, rough=True),
-        )
+        self._steady, self._typical = steady, typical
+        self._respond = functools.partial(differentiable(steady).respond, rough=True)
         flat, point, count = steady.flat, steady.point, len(typical.states)
-        self._stream, self._symmetric = (
-            Probe.TAILS.stream(point.device),
-            flat.problem.federation.noise.symmetric,
-        )
+        self._stream = Probe.TAILS.stream(point.device)
+        self._symmetric = flat.problem.federation.noise.symmetric
         self._events, self._weights = self._outcomes(count)
         self._noises = flat.sample_noise(count, Probe.TYPICAL)[:, : flat.innovation_size]
         self._silence = torch.zeros_like(self._noises)
         gain = _rms(self._respond(flat.random(_GAINS, Probe.TYPICAL)))
-        self.blur = (_BLUR * flat.round_off(point) * gain).clamp(min=torch.finfo(gain.dtype).tiny)
+        tiny = torch.finfo(gain.dtype).tiny
+        self.floor = (_ROUND_OFFS * flat.round_off(point) * gain).clamp(min=tiny)
         self.deviation = _rms(flat.x(typical.unit))
         # Signs have the variance that a sample of a rare value lacks.
         signs = self._stream.signs(self._noises.shape).double()
@@ -128,7 +141,7 @@ class _Probes:
         self._base, self._residual = base, (base - point) * bool(self._events)
         kicks = self._kicks(signs) + self._residual
         self._injected = self._mean(self._respond(kicks).square())
-        lasting = self.deviation**2 / self._mean(flat.x(kicks).square()).maximum(self.blur**2)
+        lasting = self.deviation**2 / self._mean(flat.x(kicks).square()).maximum(self.floor**2)
         self._persistence = lasting.clamp(1, 1 + steady.mixing_time)  # rounds that a kick stays
 
     def at_typical_states(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,17 +170,17 @@ class _Probes:
         remainder, second, slope = (
             self._respond(one + other) / 2 for one, other in (remainders, seconds, slopes)
         )
-        share = _ratio(self._mean(remainder * second), self._mean(second.square()), self.blur**2)
+        share = _ratio(self._mean(remainder * second), self._mean(second.square()), self.floor**2)
         pull = self._mean(slope * flat.x(typical.unit)) / _SLOPE_STEP
-        variance = _ratio(pull, self.deviation**2, self.blur * self.deviation / _SLOPE_STEP)
+        variance = _ratio(pull, self.deviation**2, self.floor * self.deviation / _SLOPE_STEP)
         noise = self._mean(added[0] + added[1]).abs().sum(0) / 2
-        variance += _ratio(noise, self._injected, self.blur * self._injected.sqrt())
+        variance += _ratio(noise, self._injected, self.floor * self._injected.sqrt())
         return share, self._clear(remainder) + self._respond(self._mean(curved)).abs(), variance
 
     def after_one_round(self) -> tuple[Tensor, Tensor]:
         """Return what the skew of real draws adds to the mean, and relatively to the variance."""
         if self._symmetric and not self._events:
-            return 0 * self.blur, 0 * self.blur
+            return 0 * self.floor, 0 * self.floor
         flat, still = self._steady.flat, 0 * self._base
         _, first, second = self._jets(still, self._noises)
         now = self._respond(self._rows(still, self._noises) - self._base - first - second)
@@ -179,17 +192,17 @@ class _Probes:
         fresh = {name: law.draw(self._stream, (len(kicks),)) for name, law in events.items()}
         later, second = map(self._respond, self._beyond(kicks, self._silence, fresh))
         pull = self._clear(second * flat.x(kicks)) * self._persistence
-        variance = _ratio(pull, self.deviation**2, self.blur * self.deviation)
-        variance += _ratio(gain, self._injected, self.blur * self._injected.sqrt())
+        variance = _ratio(pull, self.deviation**2, self.floor * self.deviation)
+        variance += _ratio(gain, self._injected, self.floor * self._injected.sqrt())
         return self._clear(now) + self._clear(later) * self._persistence, variance
 
     def from_tail(self, innovations: Tensor) -> tuple[Tensor, Tensor]:
         """Return the same for values that are too rare for the probes to have met."""
-        flat, count, found = self._steady.flat, len(self._noises), 0 * self.blur.expand(2, -1)
+        flat, count, found = self._steady.flat, len(self._noises), 0 * self.floor.expand(2, -1)
         numbers = innovations[0].numel()
         rare = min(_MET * flat.dim / (count * numbers), _COMMON)
         at_once = math.ceil(min(numbers, _KICKS_PER_COORDINATE * flat.dim) / count)
-        for size, share in rare_values(flat.dynamics, innovations, rare):
+        for size, share in _rare_values(flat.dynamics.sampler, innovations, rare):
             order = self._stream.uniform((numbers,)).argsort()
             places = order[torch.arange(count * at_once, device=order.device) % numbers]
             up, down = (
@@ -200,7 +213,7 @@ class _Probes:
             worst = (up + down).abs() / 2 if self._symmetric else up.abs().maximum(down.abs())
             found = found + worst * share / size**2 * numbers / at_once
         mean, variance = _TAIL_MARGIN * found
-        return mean, _ratio(variance, self.deviation**2, self.blur * self.deviation)
+        return mean, _ratio(variance, self.deviation**2, self.floor * self.deviation)
 
     def _after_kicks(self, noises: Tensor) -> Tensor:
         """Return what one round's `noises` add to the mean and the variance, beyond the model."""
@@ -227,11 +240,12 @@ class _Probes:
     def _rows(self, states: Tensor, noises: Tensor) -> Tensor:
         return given.rows(self._steady.flat, self._steady.point + states, noises, self._events)
 
-    def _jets(self, states: Tensor, noises: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _jets(self, states: Tensor, noises: Tensor) -> list[Tensor]:
         return given.jets(self._steady.flat, self._steady.point, states, noises, self._events)
 
     def _kicks(self, noises: Tensor) -> Tensor:
-        return given.first_order(self._steady.flat, self._steady.point, noises, self._events)
+        flat, point = self._steady.flat, self._steady.point
+        return given.jets(flat, point, 0 * self._base, noises, self._events, orders=[1])[0]
 
     def _beyond(self, states: Tensor, noises: Tensor, events: Inputs) -> tuple[Tensor, Tensor]:
         """Return the remainder beyond second order, and the second-order term."""
@@ -250,10 +264,36 @@ class _Probes:
         return torch.where(mean.abs() <= needed * error, 0, mean.abs())
 
 
+def _rare_values(sampler: Sampler, sample: Tensor, rarer_than: float) -> list[tuple[float, float]]:
+    """Return the size, and the share of the variance, of each band of far and rare innovations.
+
+    The noise model's `tail` gives them. Failing that, they are those of the sample; and variance
+    that the sample lacks must lie in values too rare to be in it.
+    """
+    sizes = sample.abs().flatten()
+    chances = [rarer_than * _RATIO**k for k in range(_RATIOS + 1)]
+    tails = [sampler.tail(c) for c in chances[1:]]
+    found = [(t, c * (1 - _RATIO) * t**2) for t, c in zip(tails, chances, strict=False) if t]
+    if tails[0] is None:
+        seen = torch.topk(
+            sizes, max(1, min(int(rarer_than * len(sizes)), int((sizes > _FAR).sum())))
+        )
+        found = [(size, size**2 / len(sizes)) for size in seen.values.tolist()]
+        squares = sizes.square()
+        lacking = float(1 - squares.mean() - _UNSEEN * squares.std() / len(sizes) ** 0.5)
+        found += [(math.sqrt(lacking * len(sizes)), lacking)] if lacking > 0 else []
+    bands: dict[int, tuple[float, float]] = {}
+    for size, share in found:
+        if size > _FAR:
+            largest, total = bands.get(band := int(math.log(size / _FAR, _BAND)), (0.0, 0.0))
+            bands[band] = max(largest, size), min(total + share, 1.0)
+    return [(size, share) for size, share in bands.values() if share > _NEGLIGIBLE_SHARE]
+
+
 def _rms(rows: Tensor) -> Tensor:
     return rows.square().mean(0).sqrt()
 
 
-def _ratio(part: Tensor, whole: Tensor, blur: Tensor) -> Tensor:
-    """Return |part| / whole, or zero where the part is within `blur`."""
-    return torch.where(part.abs() <= blur, 0, part.abs() / whole.maximum(blur))
+def _ratio(part: Tensor, whole: Tensor, floor: Tensor) -> Tensor:
+    """Return |part| / whole, or zero where the part is within `floor`."""
+    return torch.where(part.abs() <= floor, 0, part.abs() / whole.maximum(floor))

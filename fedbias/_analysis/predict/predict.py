@@ -10,7 +10,7 @@ from fedbias._model.federation import resolve
 from fedbias._model.problem import pose
 from fedbias._results.prediction import Prediction
 
-from .effort import Effort
+from .law import Effort
 from .predictor import draft
 from .validity import warn_if_poor
 
@@ -39,8 +39,9 @@ def predict(settings: PredictSettings) -> Prediction:
     )
     with engine_access():
         federation = resolve(settings, allow_infinite=True)
-        prediction = draft(*pose(federation, settings.step_size), effort=effort).prediction
-    warn_if_poor(prediction.nonlinearity)
+        found = draft(*pose(federation, settings.step_size), effort=effort)
+        prediction = found.prediction
+    warn_if_poor(*found.errors)
     error, bias = np.linalg.norm(prediction.stderr), np.linalg.norm(prediction.bias)
     if effort.rtol is not None and error > effort.rtol * bias > prediction.round_off:
         warn(

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,27 +14,27 @@ from fedbias._base.errors import NotSmoothError, PredictionError
 from fedbias._base.validate import Array
 from fedbias._contracts.calls import blaming
 from fedbias._model.federation import Federation
+from fedbias._model.loss import ExcessLoss, excess_loss
 from fedbias._model.problem import Problem
 from fedbias._results.base import versions
 from fedbias._results.prediction import Prediction
 
-from . import multiplicative
-from .effort import Effort
-from .exchangeable import ENOUGH_CLIENTS, Axes, client_axes, rescale_states
-from .innovations import check_independent_steps, sample_innovations
-from .law import Estimate, Law, factorised, standard_error
-from .layers import FEW, layers
-from .loss import losses
-from .nonlinearity import Typical, gaussian_states, nonlinearity
-from .refusals import USE_RUN
+from .covariance import kicks_are_affordable, scatters
+from .exchangeable import ENOUGH_CLIENTS, FEW, Axes, client_axes, layers, rescale_states
+from .law import Effort, Law, standard_error
+from .nonlinearity import Errors, Typical, gaussian_states, nonlinearity
 from .route import find_law
 from .second_order import is_still
-from .validity import check_jumps, check_round
+from .validity import USE_RUN, check_jumps, check_round, check_steps, checked_innovations
 
 # Below both of these, a few clients that stand for the rest save nothing.
 _SMALL_STATE, _FEW_CLIENTS = 100, 1000
 _MOST_CLIENTS = 6_000_000  # that are expanded one by one; a round of more takes seconds
 _LARGEST_ASKED = 1e8  # numbers in the clients' iterates, past which a state is not even built
+
+# Of the excess loss.
+_NODES = 4  # of Gauss's rule from the optimum to the mean, which is exact for a loss of degree 8
+_STEP = 2.0**-5  # of a standard deviation; it leaves a thousandth of the next order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,21 +62,27 @@ class Draft:
 
     @functools.cached_property
     def rough_nonlinearity(self) -> float:
-        """That of the prediction, from few probes: enough to choose an estimator by."""
-        return self._nonlinearity(self.typical.few())
+        """The relative error of the shift, from few probes: enough to choose an estimator by."""
+        return self._errors(self.typical.few()).shift
+
+    @functools.cached_property
+    def errors(self) -> Errors:
+        """What the higher orders of the noise may add."""
+        return self._errors(self.typical)
 
     @functools.cached_property
     def prediction(self) -> Prediction:
         """The finished prediction."""
-        return _record(self.problem, self.steady, self.law, self._nonlinearity(self.typical))
+        return _record(self.problem, self.steady, self.law, max(self.errors))
 
-    def _nonlinearity(self, typical: Typical) -> float:
+    def _errors(self, typical: Typical) -> Errors:
         if self.innovations is None:
-            return 0.0
+            return Errors(0.0, 0.0)
         # A sampled shift that chance has made small is no reason for a warning.
         law, shift = self.law, self.law.average("shift")
         shift = shift.abs().maximum(law.stderr).copysign(shift)
-        return nonlinearity(law.steady, typical, law.average("drift"), shift, self.innovations)
+        errors = nonlinearity(law.steady, typical, law.average("drift"), shift, self.innovations)
+        return errors._replace(variance=0.0) if law.has_every_order else errors
 
 
 def draft(
@@ -86,14 +93,15 @@ def draft(
 ) -> Draft:
     """Begin to predict the bias. `steady` is the problem's linearisation, if it is at hand."""
     federation, effort = problem.federation, effort or Effort()
+    check_steps(federation)
     large = federation.clients > _FEW_CLIENTS or _state_size(federation) > _SMALL_STATE
     axes = client_axes(problem) if large and effort.method != "sampled" else None
     if axes is not None:
         few = problem.with_clients(min(federation.clients, ENOUGH_CLIENTS))
         some = steady or stable_steady_state(few, derived)
-        exact = multiplicative.is_affordable(some, federation.clients)
+        exact = kicks_are_affordable(some, federation.clients)
         try:
-            if not (exact and multiplicative.scatters(some)):
+            if not (exact and scatters(some)):
                 return _from_few(problem.at(some.problem.step_size), some, axes, effort)
         except PredictionError as error:
             # If even a few clients are too large a job, all of them may still be sampled.
@@ -102,7 +110,7 @@ def draft(
                 raise
     steady = steady or whole_steady_state(problem, derived)
     check_jumps(steady.flat, steady.point)
-    innovations = _checked_innovations(steady)
+    innovations = _innovations(steady)
     law = find_law(steady, effort)
     typical = Typical(*gaussian_states(law.steady, law.factor), law.mean)
     return Draft(steady.problem, steady, law, typical, innovations)
@@ -121,29 +129,20 @@ def whole_steady_state(problem: Problem, derived: bool = False) -> SteadyState:
 
 def _from_few(problem: Problem, steady: SteadyState, axes: Axes, effort: Effort) -> Draft:
     found, clients = layers(problem, effort.work), problem.federation.clients
-    few, scale = found.terms[1].law, found.steady.flat.x_scale
-    shift, covariance, long_run = (
-        found.at(n, clients) for n in ("shift", "covariance", "long_run")
-    )
-    rows = factorised(covariance / scale.outer(scale)) * scale
-    drift = steady.x - problem.optimum.point
-    estimate = Estimate(drift, shift, covariance.diagonal(), rows, float(long_run))
-    law = dataclasses.replace(few, estimates=[estimate], covariance=covariance)
+    few, scale = found.laws[1], found.steady.flat.x_scale
+    terms = [found.at(name, clients) for name in ("shift", "covariance", "long_run")]
+    law, shift = few.but(steady.x - problem.optimum.point, *terms), terms[0]
     states, unit = gaussian_states(few.steady, few.factor)
     whole = float((few.average("shift") / scale).norm())
     share = min(float((shift / scale).norm()) / whole, 1.0) if whole else 1.0
     states = rescale_states(few.steady.flat, states, axes, clients)
     typical = Typical(states, unit, share * few.mean, FEW[1] / clients)
-    return Draft(problem, steady, law, typical, _checked_innovations(few.steady))
+    return Draft(problem, steady, law, typical, _innovations(few.steady))
 
 
-def _checked_innovations(steady: SteadyState) -> Tensor | None:
+def _innovations(steady: SteadyState) -> Tensor | None:
     """Return a sample of the innovations, or None if nothing random moves the state."""
-    if is_still(steady):
-        return None
-    sample = sample_innovations(steady.flat.dynamics)
-    check_independent_steps(steady.flat.dynamics, sample)
-    return sample
+    return None if is_still(steady) else checked_innovations(steady.flat)
 
 
 def _state_size(federation: Federation) -> int:
@@ -158,9 +157,8 @@ def _state_size(federation: Federation) -> int:
 
 def _record(problem: Problem, steady: SteadyState, law: Law, measure: float) -> Prediction:
     drift, shift, sampled = law.average("drift"), law.average("shift"), len(law.estimates) > 1
-    bias, costs = drift + shift, losses(problem, law)
+    bias, costs = drift + shift, _losses(problem, law)
     square = float(bias.square().sum() - law.stderr.square().sum())
-    long_run = sum(each.long_run for each in law.estimates) / len(law.estimates)
     matters = square > steady.floor**2 * len(bias)
     squares = torch.stack([each.variance.sum() for each in law.estimates]) + 2 * law.biases @ bias
     return Prediction(
@@ -177,7 +175,7 @@ def _record(problem: Problem, steady: SteadyState, law: Law, measure: float) -> 
         variance_loss=None if costs is None else float(costs[:, 1].mean()),
         excess_loss_stderr=None if costs is None else float(standard_error(costs.sum(1))),
         mixing_time=steady.mixing_time,
-        rounds_to_matter=long_run / square if matters else math.inf,
+        rounds_to_matter=float(law.average("long_run")) / square if matters else math.inf,
         nonlinearity=measure,
         round_off=steady.floor,
         coordinates=problem.federation.coordinates(),
@@ -186,3 +184,31 @@ def _record(problem: Problem, steady: SteadyState, law: Law, measure: float) -> 
         settings=problem.describe(),
         versions=versions(),
     )
+
+
+def _losses(problem: Problem, law: Law) -> Tensor | None:
+    """Return what each estimate's bias and variance cost, (estimates, 2); None without a loss.
+
+    Both come from gradients, which keep their digits where a difference of losses would not.
+    """
+    optimum, bias = problem.optimum.point, law.biases.mean(0)
+    loss = excess_loss(problem, float(law.average("variance").clamp(min=0).mean().sqrt()))
+    if isinstance(loss, str):
+        return None
+    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
+    slopes = torch.stack([loss.gradient(optimum + bias * (1 + t) / 2) for t in nodes.tolist()])
+    of_bias = bias.new_tensor(weights) @ slopes @ bias / 2
+    mean, errors, count = optimum + bias, law.biases - bias, len(law.estimates)
+    if count > 1:  # a sampled bias is too large, on average, by its own error
+        of_bias = of_bias - _quadratic(loss, mean, errors) / (count * (count - 1))
+    of_bias = of_bias + errors @ loss.gradient(mean)
+    of_variance = torch.stack([_quadratic(loss, mean, each.rows) for each in law.estimates])
+    return torch.stack([of_bias, of_variance], 1)
+
+
+def _quadratic(loss: ExcessLoss, x: Tensor, rows: Tensor) -> Tensor:
+    """Return half the sum of vᵀ H v over the rows v, for the Hessian H at `x`."""
+    total = x.new_zeros(())
+    for row in rows:
+        total += (loss.gradient(x + _STEP * row) - loss.gradient(x - _STEP * row)) @ row
+    return total / (4 * _STEP)

@@ -9,10 +9,12 @@ That is W times the mean second derivative, and stays right if W is not exact.
 """
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from fedbias._analysis.linearise.derivative import residual_round_off, second_derivatives
 from fedbias._analysis.steady_state.outcomes import SteadyState
 from fedbias._base.random.probes import Probe
 from fedbias._base.random.stream import Stream
@@ -20,11 +22,9 @@ from fedbias._model.round import designs
 from fedbias._model.round.scenarios import Scenarios
 
 from . import given
-from .control import LARGEST_DIM, VarianceControl
 from .covariance import growing
-from .effort import REPLICATES, Effort
-from .law import Estimate, Law, factorised, standard_error
-from .refusals import differentiable, finite, solved
+from .law import PATIENCE, REPLICATES, Effort, Estimate, Law, factorised, standard_error
+from .validity import differentiable, differentiating, finite, solved
 
 _COPIES = 3  # of the round, for each chain: the noise-free one, and a step to either side
 _STATE_PASSES = 12  # operations on the state that a chain adds to those
@@ -44,6 +44,10 @@ _KEPT_STATES = 64  # that stand for Σ in the checks
 _EXPLODED = 1e12  # times its size after one round, and the mixing time: a variance that is no limit
 _LARGEST_SAMPLE = 2**22  # numbers in one sample of the events, or in its residuals
 _DRIFT_SHARE = 0.25  # of a stage's rounds, that its samples of the events may add
+
+# Of the control variate.
+_LARGEST_DIM = 32  # its solve has dim² unknowns; and so many coordinates average out by themselves
+_PASSES = 3  # rounds that a product with a derivative is worth, and as many again for a second
 
 
 def least_work(steady: SteadyState) -> float:
@@ -79,9 +83,9 @@ class _Drift:
         if not steady.flat.scenarios.exact:
             # The steady state's own sample is small, and its J would magnify its own error.
             residual = self._residuals(steady.flat.scenarios.size, 0).mean(0, keepdim=True)
-            blur = steady.flat.round_off(self.point) * steady.flat.size**0.5
-            linear = differentiable(steady)[0].linear
-            self.point = self.point + solved(linear.solve(residual, blur))[0]
+            round_off = residual_round_off(steady.flat, self.point)
+            linear = differentiable(steady).linear
+            self.point = self.point + solved(linear.solve(residual, round_off))[0]
 
     def sample(self, rows: float) -> None:
         """Add about `rows` outcomes, shared among the groups."""
@@ -99,7 +103,7 @@ class _Drift:
         drift = steady.flat.x(self.point) - steady.problem.optimum.point
         if not self._rows:
             return drift.expand(REPLICATES, -1)
-        return drift + differentiable(steady)[0].respond(self._total / self._rows)
+        return drift + differentiable(steady).respond(self._total / self._rows)
 
     def _residuals(self, rows: int, key: int) -> Tensor:
         flat, found = self._steady.flat, []
@@ -122,7 +126,7 @@ class _Chains:
         step = flat.round_off(point) ** (1 / _ROOT)
         self._step = min(max(step, _SHORTEST_STEP), _LONGEST_STEP)
         self._first, self._second = point.new_zeros(2, self.count, flat.size)
-        self._limit, self._control = math.inf, VarianceControl.if_affordable(steady, point, seed)
+        self._limit, self._control = math.inf, _VarianceControl.if_affordable(steady, point, seed)
         self._rest = point if flat.dynamics.events else flat.single(point)
 
     def advance(self, second: bool = True) -> Tensor:
@@ -154,7 +158,7 @@ class _Chains:
         self._starts = self._first, self._second
         self._sums, self._squares = zeros(self.count, dim), zeros(self.count, dim)
         self._shifts = zeros(self.count, self._steady.flat.size)
-        groups = REPLICATES if dim <= LARGEST_DIM else int(dim <= _LARGEST_COVARIANCE)
+        groups = REPLICATES if dim <= _LARGEST_DIM else int(dim <= _LARGEST_COVARIANCE)
         self._products = zeros(groups, dim, dim)
 
     def measure(self, rounds: int) -> None:
@@ -185,7 +189,7 @@ class _Chains:
     def law(self, drifts: Tensor) -> Law:
         """Return what the rounds so far say, given each group's drift."""
         steady, flat, rounds = self._steady, self._steady.flat, self.rounds
-        found, scale, draws = differentiable(steady)[0], flat.x_scale, rounds * self.count
+        found, scale, draws = differentiable(steady), flat.x_scale, rounds * self.count
 
         def grouped(values: Tensor) -> Tensor:
             return values.reshape(-1, REPLICATES, *values.shape[1:]).mean(0)
@@ -208,15 +212,81 @@ class _Chains:
         else:
             rows = list((self._kept * scale / len(self._kept) ** 0.5).unbind(1))
         covariance = products.mean(0) * scale.outer(scale) if len(products) else None
-        parts = zip(drifts, shifts, variances, rows, long_runs.tolist(), strict=True)
+        parts = zip(drifts, shifts, variances, rows, long_runs, strict=True)
         return Law(
             steady,
             [Estimate(*part) for part in parts],
             covariance,
             factor=self._states / len(self._states) ** 0.5,
             mean=self._shifts.sum(0) / draws,
-            blur=flat.round_off(self._point) / self._step**2 * steady.mixing_time * scale,
+            round_off=flat.round_off(self._point) / self._step**2 * steady.mixing_time * scale,
         )
+
+
+class _VarianceControl:
+    """A control variate for a sampled shift: the balance of x's second moment.
+
+    Where x has few coordinates, most of the sampling error is that of their sampled covariance. In
+    the stationary law, R = E[x′ x′ᵀ | δ] − x xᵀ has mean zero, and its sampled mean shows that
+    error. Any fixed linear function of R may be added, so treating x as a state of its own loses
+    only precision. Each group of chains sums R with a sample of the events of its own.
+    """
+
+    def __init__(self, steady: SteadyState, point: Tensor, seed: int) -> None:
+        flat, dim, found = steady.flat, steady.flat.dim, []
+        for group in range(1 if flat.scenarios.exact else REPLICATES):
+            sample = flat.scenarios
+            if not sample.exact:
+                sample = Scenarios.balanced(flat.dynamics, sample.size, Probe.CONTROL, seed, group)
+            slopes, injected = given.slopes(flat.averaging(sample), point, dim)
+            chances = sample.draws[1][:, None, None]
+            found.append((slopes * chances.sqrt(), injected, (slopes * chances).sum(0)[:, :dim]))
+        slopes, self._injected, own = (torch.stack(part) for part in zip(*found, strict=True))
+        self._slopes = finite(slopes, "derivative").flatten(1, 2)
+        self._own = own.mean(0).contiguous()
+        # Polarisation: the second derivative along each sum of two coordinates gives them all.
+        axes = torch.eye(dim, flat.size, dtype=point.dtype, device=point.device)
+        j, k = torch.triu_indices(dim, dim, device=point.device)
+        along = second_derivatives(flat, point, axes[j] + axes[k], None)
+        along = differentiable(steady).respond(along)
+        bends = along.new_zeros(dim, dim, dim).index_put((j, k), along).index_put((k, j), along)
+        alone = bends.diagonal().mT / 4
+        self._bends = (bends - alone[:, None] - alone[None]) / 2
+        self._total, self._count = point.new_zeros(REPLICATES, dim, dim), 0
+
+    @classmethod
+    def if_affordable(cls, steady: SteadyState, point: Tensor, seed: int) -> Self | None:
+        """Return the control, unless it would cost more than the chains that it saves."""
+        flat, dim = steady.flat, steady.flat.dim
+        cost, scenarios = flat.profile.smooth_cost, flat.scenarios.size
+        rows = dim * (dim + 1 + (1 if flat.scenarios.exact else REPLICATES))
+        each_round = scenarios * dim * flat.size
+        if dim > _LARGEST_DIM or _PASSES * cost.work(rows * scenarios) > PATIENCE:
+            return None
+        if each_round > _PASSES * cost.work(REPLICATES) / REPLICATES:
+            return None
+        with differentiating():
+            control = cls(steady, point, seed)
+        return control if torch.linalg.eigvals(control._own).abs().max() < 1 else None
+
+    def add(self, states: Tensor, residuals: Tensor) -> None:
+        """Count the chains' δ, and the r of the events that they meet next; (chains, size)."""
+        dim = len(self._own)
+        states, residuals = (
+            rows.unflatten(0, (-1, REPLICATES)).transpose(0, 1) for rows in (states, residuals)
+        )
+        moved = (states @ self._slopes.mT).reshape(REPLICATES, -1, dim)
+        for rows, sign in ((moved, 1), (residuals[..., :dim], 1), (states[..., :dim], -1)):
+            self._total.baddbmm_(rows.mT, rows, alpha=sign)
+        self._count += states.shape[1]
+
+    def corrections(self) -> tuple[Tensor, Tensor]:
+        """Return what to add to each group's covariance of x, in its scales, and to its shift."""
+        balance = self._total / self._count + self._injected
+        step = torch.kron(self._own, self._own)
+        identity = torch.eye(len(step), dtype=step.dtype, device=step.device)
+        missing = torch.linalg.solve(identity - step, balance.flatten(1).mT).mT
+        return missing.reshape(balance.shape), missing @ self._bends.flatten(0, 1) / 2
 
 
 def _burn_in(steady: SteadyState) -> int:

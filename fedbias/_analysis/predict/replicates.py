@@ -13,11 +13,9 @@ from fedbias._base.random.probes import Probe
 from fedbias._model.round import designs
 from fedbias._model.round.scenarios import Scenarios
 
-from .directions import NoiseDirections
-from .effort import REPLICATES, Effort
-from .law import Law
-from .refusals import USE_RUN
-from .second_order import SecondOrder, dense_work, second_order
+from .law import REPLICATES, Effort, Law
+from .second_order import NoiseDirections, dense_work, second_order
+from .validity import USE_RUN
 
 _FEWEST_ROWS = 16  # of a sample, for the jackknife to leave far less than the standard error
 _MOST_ROWS = 2**14  # drawing a sample then takes as long as using it
@@ -58,9 +56,7 @@ def work(steady: SteadyState, rows: int, directions: int) -> float:
     return REPLICATES * dense_work(steady, 2 * rows, directions + _OVERHEAD)
 
 
-def replicates(
-    steady: SteadyState, directions: NoiseDirections, rows: int, *key: int
-) -> list[SecondOrder]:
+def replicates(steady: SteadyState, directions: NoiseDirections, rows: int, *key: int) -> list[Law]:
     """Expand the mean round of each of some independent samples, which `key` selects.
 
     The terms are not linear in a sample's means, which leaves a bias of order 1 / rows that no
@@ -77,20 +73,20 @@ def replicates(
         )
         for half, rest in (halves, halves[::-1]):
             names = ("drift", "shift", "covariance")
-            changes = {name: 2 * getattr(whole, name) - getattr(rest, name) for name in names}
-            found.append(dataclasses.replace(half, **changes))
+            drift, shift, covariance = (2 * whole.average(n) - rest.average(n) for n in names)
+            found.append(half.but(drift, shift, covariance, half.average("long_run")))
     return found
 
 
 def replicated_law(steady: SteadyState, directions: NoiseDirections, effort: Effort) -> Law:
     """Expand the mean round of each sample, with larger samples or more until they agree."""
     rows, spent, stage = first_rows(steady, directions.count), 0.0, 0
-    found: list[SecondOrder] = []
+    found: list[Law] = []
     while True:
         found += replicates(steady, directions, rows, effort.seed, stage)
-        covariance = torch.stack([terms.covariance for terms in found]).mean(0)
-        estimates = [terms.estimate for terms in found]
-        law = dataclasses.replace(found[0].law, estimates=estimates, covariance=covariance)
+        covariance = torch.stack([each.average("covariance") for each in found]).mean(0)
+        estimates = [each.estimates[0] for each in found]
+        law = dataclasses.replace(found[0], estimates=estimates, covariance=covariance)
         spent, stage = spent + work(steady, rows, directions.count), stage + 1
         more = _grown(steady, rows)
         grown = spent + work(steady, more, directions.count)

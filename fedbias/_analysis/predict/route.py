@@ -8,11 +8,17 @@ from fedbias._model.round import designs
 from fedbias._model.round.scenarios import Scenarios
 
 from . import recursion, replicates
-from .directions import NoiseDirections, fewest_directions
-from .effort import Effort
-from .law import Law
-from .refusals import USE_RUN, differentiable, differentiating
-from .second_order import LARGEST_STATE, dense_work, is_still, second_order, where_differentiable
+from .law import Effort, Law
+from .second_order import (
+    LARGEST_STATE,
+    NoiseDirections,
+    dense_work,
+    fewest_directions,
+    is_still,
+    second_order,
+    where_differentiable,
+)
+from .validity import USE_RUN, differentiable, differentiating
 
 EXACT, REPLICATED, CHAINS = "exact", "replicated", "chains"
 
@@ -25,14 +31,14 @@ _WORTH_LISTING, _WORTH_REPLICATING = 1e11, 8e10
 def find_law(steady: SteadyState, effort: Effort) -> Law:
     """Return the stationary law to second order, by the route that `choose_route` takes."""
     if is_still(steady):
-        return second_order(steady).law
+        return second_order(steady)
     route, directions = choose_route(steady, effort)
     if route == CHAINS:
         return recursion.sampled_law(where_differentiable(steady), effort)
     assert directions is not None
     if route == REPLICATED:
         return replicates.replicated_law(steady, directions, effort)
-    return second_order(listed(steady), directions).law
+    return second_order(listed(steady), directions)
 
 
 def listed(steady: SteadyState) -> SteadyState:

@@ -1,24 +1,38 @@
 """The stationary law to second order in the noise, with Σ as a matrix.
 
 noise_shift = ½ W E[Φ_zz : Σ + Φ_εε : I]
+
+For Φ_εε : I, one direction per innovation always works, but costs a round for each row of a table.
+Three savings are tried, and each is used only if a numerical test shows that it holds:
+
+- An innovation that leaves every gradient unchanged has no second derivative either, so a client
+  needs no more directions than its gradients have coordinates.
+- If clients do not interact nonlinearly, one direction can carry all of them at once.
+- A round's own normal numbers usually enter linearly, and then need no directions.
 """
 
 import dataclasses
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from fedbias._analysis.linearise.derivative import second_derivatives
 from fedbias._analysis.steady_state.outcomes import SteadyState
 from fedbias._base import memory
 from fedbias._base.errors import PredictionError
+from fedbias._base.random.probes import Probe
+from fedbias._contracts.round import Step
+from fedbias._model.round.dynamics import Gradient
+from fedbias._model.round.inputs import at
+from fedbias._numerics.derivatives import pull_back
 
-from . import given, multiplicative
+from . import given
 from .covariance import Lyapunov
-from .directions import NoiseDirections
 from .law import Estimate, Law, factorised
-from .refusals import differentiable, differentiating, finite, solved
+from .validity import differentiable, differentiating, finite, solved
 
 LARGEST_STATE = 6000  # numbers; the factorisation of a larger Σ takes many minutes
 _PASSES = 10  # rounds that one second derivative is worth
@@ -32,62 +46,153 @@ _SLOWEST, _SLOWEST_IF_CONSERVING = 1e10, 1e6
 _STILL = 100  # round-offs: an outcome that moves the state by less does not move it
 _MEAN_TOLERANCE = 1e-9  # relative residual of the state's shift, which only sizes the remainder
 
+# Of the directions in the noise.
+_WORTH_REDUCING = 2  # innovations of a client for each coordinate; fewer would save too little
+_LARGEST_JOINT = 2**26  # numbers in a basis that spans all of a round's steps
+_SAME = 1e-11  # relative: two second derivatives that agree so far differ by round-off
 
-@dataclass(frozen=True)
-class SecondOrder:
-    """The σ² terms of one problem, averaged over its steady state's scenarios."""
+# Orthonormal rows for each client, side by side; and the first innovation that they cover.
+_Basis = tuple[int, Tensor]
 
-    steady: SteadyState
-    drift: Tensor  # (dim,)
-    shift: Tensor  # (dim,)
-    covariance: Tensor  # (dim, dim), of x
-    long_run: Tensor  # (): T times the total variance of x's average over T rounds
-    factor: Tensor  # (rank, size): rows whose outer products add up to Σ
-    push: Tensor  # (size,): ½ E[Φ_zz : Σ + Φ_εε : I]
 
-    @property
-    def estimate(self) -> Estimate:
-        """What these terms say of x."""
-        scale = self.steady.flat.x_scale
-        return Estimate(
-            drift=self.drift,
-            shift=self.shift,
-            variance=self.covariance.diagonal(),
-            rows=factorised(self.covariance / scale.outer(scale)) * scale,
-            long_run=float(self.long_run),
-        )
+class NoiseDirections:
+    """Few directions whose second derivatives add up to Φ_εε : I. `count` is their number."""
 
-    @property
-    def law(self) -> Law:
-        """These terms as the exact law."""
-        mean = self.push
-        if mean.any():
-            linear = differentiable(self.steady)[0].linear
-            mean = solved(linear.solve(mean[None], _MEAN_TOLERANCE * float(mean.norm())))[0]
-        return Law(self.steady, [self.estimate], self.covariance, self.factor, mean)
+    def __init__(self, steady: SteadyState) -> None:
+        self._point, self._flat = steady.point, steady.flat
+        self._owners = _owners(steady)
+        self._sizes = self._owners.bincount()
+        order = self._owners.argsort(stable=True)
+        self._rank = torch.empty_like(order)  # of an innovation among its owner's
+        firsts = (self._sizes.cumsum(0) - self._sizes).repeat_interleave(self._sizes)
+        self._rank[order] = torch.arange(len(order), device=order.device) - firsts
+        self._steps = steps = self._flat.dynamics.draws_per_round
+        numbers = Probe.DIRECTIONS.stream(order.device).normal((self._flat.innovation_size,))
+        probe = numbers[: steps * len(order)]  # of the gradients' innovations
+        self._bases = self._reduced_bases(probe)
+        self._packed = self._separable(probe.reshape(steps, -1))
+        self._own = range(len(probe), len(numbers))
+        if self._own and not self._bend(torch.cat([0 * probe, numbers[len(probe) :]])[None]).any():
+            self._own = range(0)
+        plain = int(self._sizes.max()) * steps
+        each = plain if self._bases is None else sum(len(rows) for _, rows in self._bases)
+        self.count = each * (1 if self._packed else len(self._sizes)) + len(self._own)
+
+    def batches(self, size: int) -> Iterator[Tensor]:
+        """Yield the directions as (at most `size`, noise size) tensors."""
+        own = ((place, self._point.new_ones(1)) for place in self._own)
+        rows = itertools.chain(self._rows(), own)
+        for first in range(0, self.count, size):
+            batch = self._point.new_zeros(min(size, self.count - first), self._flat.noise_size)
+            for target, (start, row) in zip(batch, rows, strict=False):
+                target[start : start + len(row)] = row
+            yield batch
+
+    def _rows(self) -> Iterator[tuple[int, Tensor]]:
+        width, ranks = len(self._rank), range(int(self._sizes.max()))
+        plain = ((s * width, (self._rank == j).double()) for s in range(self._steps) for j in ranks)
+        reduced = ((start, row) for start, rows in self._bases or () for row in rows)
+        for start, row in plain if self._bases is None else reduced:
+            if self._packed:
+                yield start, row
+            else:
+                whose = self._owners.repeat(len(row) // width)
+                yield from ((start, row * (whose == c)) for c in range(len(self._sizes)))
+
+    def _reduced_bases(self, probe: Tensor) -> list[_Basis] | None:
+        """Return bases of the innovations that move a gradient: one for each step, if it can be."""
+        flat, width = self._flat, len(self._rank)
+        joint = flat.dynamics.sampler.mixes
+        if self._sizes.max() <= _WORTH_REDUCING * flat.dim or (
+            joint and self._steps * flat.dim * len(probe) > _LARGEST_JOINT
+        ):
+            return None
+        effects = self._effects()
+        bases, rest = [], probe.clone()
+        for step, effect in enumerate([self._unmixed(effects)] if joint else effects):
+            basis, whose = torch.zeros_like(effect), self._owners.repeat(effect.shape[1] // width)
+            for members in whose.argsort(stable=True).split(whose.bincount().tolist()):
+                vectors = torch.linalg.qr(effect[:, members].mT).Q
+                basis[: vectors.shape[1], members] = vectors.mT
+                places = step * width + members
+                rest[places] -= vectors @ (probe[places] @ vectors)
+            bases.append((step * width, basis))
+        whole, left_out = self._bend(torch.stack([probe, rest])).norm(dim=1)
+        return bases if left_out <= _SAME * whole + flat.round_off(self._point) else None
+
+    def _effects(self) -> list[Tensor]:
+        """Return for each step the derivatives of the clients' summed gradients in its noise."""
+        flat, point = self._flat, self._point
+        identity = torch.eye(flat.dim, dtype=point.dtype, device=point.device)
+        found = [[point.new_zeros(0, len(self._rank))] for _ in range(self._steps)]
+
+        def oracle(real: Gradient, theta: Tensor, innovation: Tensor, step: Step) -> Tensor:
+            with torch.enable_grad():
+                leaf = innovation.flatten().clone().requires_grad_()
+                noisy = real(theta, leaf.reshape(innovation.shape))
+                total = noisy.sum(0) + 0 * leaf[0]
+            found[step].append(pull_back(total, leaf, identity, flat.profile.smooth_cost.widest))
+            return noisy.detach()
+
+        given.one(flat, point, None, at(flat.scenarios.draws[0], 0), oracle)
+        return [torch.cat(effects) for effects in found]
+
+    def _unmixed(self, effects: list[Tensor]) -> Tensor:
+        """Return the effects as derivatives in the innovations before their steps are mixed."""
+        sampler, zero = self._flat.dynamics.sampler, self._flat.dynamics.no_noise
+        with torch.enable_grad():
+            leaf = self._point.new_zeros(zero.numel(), requires_grad=True)
+            steps = sampler.mixed(leaf.reshape(zero.shape), False)
+            steps = steps.flatten()
+        return pull_back(steps, leaf, torch.block_diag(*effects), len(leaf))
+
+    def _separable(self, probe: Tensor) -> bool:
+        """Say whether flipping some owners' noise leaves the second derivative as it is."""
+        # The bits of the owners' numbers put every pair on opposite sides at least once.
+        bits = range((len(self._sizes) - 1).bit_length())
+        flipped = [probe * (1 - 2 * (self._owners >> bit & 1)) for bit in bits]
+        bends = self._bend(torch.stack([probe, *flipped]).flatten(1))
+        slack = _SAME * bends[0].norm() + self._flat.round_off(self._point)
+        return bool((bends - bends[0]).norm(dim=1).max() <= slack)
+
+    def _bend(self, noises: Tensor) -> Tensor:
+        noises = torch.nn.functional.pad(noises, (0, self._flat.noise_size - noises.shape[1]))
+        return second_derivatives(self._flat, self._point, None, noises)
+
+
+def _owners(steady: SteadyState) -> Tensor:
+    """Return the client that each innovation of one step belongs to."""
+    federation = steady.problem.federation
+    return steady.flat.dynamics.sampler.owners(federation.clients).flatten().to(federation.device)
+
+
+def fewest_directions(steady: SteadyState) -> int:
+    """Return the number of directions if all savings hold."""
+    widest, dim = int(_owners(steady).bincount().max()), steady.flat.dim
+    each = dim if widest > _WORTH_REDUCING * dim else widest
+    return steady.flat.dynamics.draws_per_round * each
 
 
 def second_order(
-    steady: SteadyState, directions: NoiseDirections | None = None, exact: bool = True
-) -> SecondOrder:
+    steady: SteadyState, directions: NoiseDirections | None = None, every_order: bool = True
+) -> Law:
     """Expand `steady`'s round, along `directions` in the noise if they are at hand.
 
-    Unless `exact` is False, an affine round's covariance has the higher orders of the noise too.
+    If `every_order`, an affine round's covariance has the higher orders of the noise too. Its shift
+    does not depend on Σ, so that stays exactly of second order.
     """
     flat, point, dim = steady.flat, steady.point, steady.flat.dim
     drift = steady.x - steady.problem.optimum.point
     if is_still(steady):
         square, factor = point.new_zeros(dim, dim), point.new_zeros(0, flat.size)
-        return SecondOrder(steady, drift, square[0], square, square[0, 0], factor, 0 * point)
+        still = Estimate(drift, square[0], square[0], square[:0], square[0, 0])
+        return Law(steady, [still], square, factor, 0 * point)
     steady = where_differentiable(steady)
-    point, found = steady.point, differentiable(steady)[0]
+    point, found = steady.point, differentiable(steady)
     with differentiating():
         lyapunov = Lyapunov(steady)
         _check_precision(steady, bool(len(lyapunov.conserved)))
-        covariance, added = lyapunov.stationary()
-        # An affine round's shift does not depend on Σ, so that stays exactly of second order.
-        if exact and multiplicative.is_affordable(steady) and multiplicative.scatters(steady):
-            covariance = multiplicative.exact_covariance(steady, lyapunov, covariance)
+        covariance, added, every_order = lyapunov.stationary(every_order)
         factor = factorised(covariance)
         push = second_derivatives(flat, point, factor, None).sum(0) if len(factor) else 0 * point
         for batch in (directions or NoiseDirections(steady)).batches(flat.cost.chunk(graphs=3)):
@@ -95,7 +200,9 @@ def second_order(
         push = finite(push, "second derivative") / 2
     of_x = covariance[:dim, :dim] * flat.x_scale.outer(flat.x_scale)
     long_run = found.respond(found.respond(added).mT).trace()
-    return SecondOrder(steady, drift, found.respond(push), of_x, long_run, factor, push)
+    mean = solved(found.linear.solve(push[None], _MEAN_TOLERANCE * float(push.norm())))[0]
+    estimate = Estimate.of(steady, drift, found.respond(push), of_x, long_run)
+    return Law(steady, [estimate], of_x, factor, mean, has_every_order=every_order)
 
 
 def where_differentiable(steady: SteadyState) -> SteadyState:

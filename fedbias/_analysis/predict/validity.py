@@ -1,26 +1,40 @@
-"""Whether the round is smooth over the range that the noise covers, as an expansion assumes."""
+"""What an expansion assumes of a round, and the refusals and warnings where that fails."""
+
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedbias._analysis.linearise.derivative import Autograd, second_derivatives
-from fedbias._analysis.linearise.smoothness import converges, has_kink
+from fedbias._analysis.linearise.derivative import (
+    by_autograd,
+    has_kink,
+    residual_round_off,
+    second_derivatives,
+)
+from fedbias._analysis.linearise.outcome import Linearisation, Unresolved
 from fedbias._analysis.steady_state.outcomes import SteadyState
-from fedbias._base.errors import ApproximationWarning, warn
+from fedbias._base.errors import ApproximationWarning, NotSmoothError, PredictionError, warn
 from fedbias._base.random.probes import Probe
 from fedbias._base.validate import Array
+from fedbias._model.checks.moments import steps_are_correlated
+from fedbias._model.federation import Federation
 from fedbias._model.round.events import Coins, Uniform
 from fedbias._model.round.flat import FlatRound
+from fedbias._model.round.inputs import GRADIENTS
 from fedbias._model.round.scenarios import Scenarios
+from fedbias._numerics.derivatives import converges
 from fedbias._results.prediction import Prediction
 
 from . import given
-from .refusals import differentiable, differentiating, finite, not_smooth
 
+USE_RUN = "fedbias.run can still measure the bias"
+MOST_STEPS = 10_000  # local steps; differentiating so long a round takes many minutes
 LARGEST_NONLINEARITY = 0.1  # half of the error that a prediction with no warning may have
 _REFUTES = 8  # standard errors beyond that error, which chance all but never reaches with 8 chains
 
+_SAMPLE = 2**17  # innovations: a few milliseconds' worth
 _RAYS, _COMPARED = 6, 2  # searched for kinks; and compared with differences
 _WORK = 2**18  # numbers that the scenarios along one point of a ray may write
 _SHRINK, _STEPS = 4.0, 8  # of the differences, which span four digits
@@ -31,18 +45,84 @@ _OF_SLOPE, _OF_BEND, _BEND_OF_SLOPE = 1e-7, 1e-6, 1e-11
 # Of `check_jumps`.
 _LINES, _POINTS, _ZOOMS = 8, 17, 8  # each grid spans the two cells around the last one's peak
 _SLOPE = 1e-6  # of the round's range along the line: a slope leaves less in the last two cells
-_JUMP_BLUR = 1e3  # round-offs
+_LEAST_JUMP = 1e3  # round-offs
 _JUMP = 30  # times those two: a jump that is then no more than they are has moved away
+
+
+def not_smooth(reason: str) -> NotSmoothError:
+    """Word the refusal of a round that cannot be expanded."""
+    return NotSmoothError(f"The bias cannot be predicted: {reason}; {USE_RUN}.")
+
+
+def differentiable(steady: SteadyState) -> Linearisation:
+    """Return `steady`'s linearisation, whose derivative must come from autograd."""
+    found = steady.linearisation
+    if found is None or found.derivative.obstacle:
+        raise not_smooth(steady.obstacle if found is None else found.derivative.obstacle)
+    return found
+
+
+def solved(solution: Tensor | None) -> Tensor:
+    """Return the result of a solve with I − J, which must not have stalled."""
+    if solution is None:
+        raise PredictionError(f"The bias cannot be predicted: {Unresolved().reason}; {USE_RUN}.")
+    return solution
+
+
+def finite(derivative: Tensor, which: str) -> Tensor:
+    """Return one of the round's derivatives, which must be finite."""
+    if not derivative.isfinite().all():
+        raise not_smooth(
+            f"the round's {which} is NaN or infinite at its fixed point (a norm or a root at 0 "
+            "does this, even under a clamp; clamp the square and then take the root)"
+        )
+    return derivative
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Turn torch's failure to take a derivative into a refusal."""
+    try:
+        yield
+    except (RuntimeError, NotImplementedError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise not_smooth(f"torch cannot differentiate the round twice ({reason})") from error
+
+
+def check_steps(federation: Federation) -> None:
+    """Refuse a round that is too long to differentiate, before it is run even once."""
+    if federation.local_steps > MOST_STEPS:
+        raise PredictionError(
+            f"The prediction is too large a job: a round has {federation.local_steps:,} local "
+            f"steps, and the limit is {MOST_STEPS:,}; lower local_steps."
+        )
+
+
+def checked_innovations(flat: FlatRound) -> Tensor:
+    """Draw some rounds' innovations, (rounds, steps, numbers), and refuse correlated steps."""
+    dynamics = flat.dynamics
+    law, stream = dynamics.small[GRADIENTS], Probe.CORRELATIONS.stream(dynamics.device)
+    rounds = 2 * max(1, _SAMPLE // (2 * dynamics.no_noise.numel()))
+    sample = law.innovations(law.draw(stream, (rounds,)))
+    sample = sample.reshape(rounds, len(dynamics.no_noise), -1)
+    if steps_are_correlated(sample):
+        raise PredictionError(
+            f"The bias cannot be predicted: {dynamics.sampler.name}'s innovations are correlated "
+            "between local steps; draw independent ones in sample and correlate them in mix, or "
+            f"else {USE_RUN}."
+        )
+    return sample
 
 
 def check_round(steady: SteadyState, states: Tensor) -> None:
     """Refuse a round that is not smooth along the typical displacements `states`."""
     flat, point, states = steady.flat, steady.point, states[:_RAYS]
-    derivative, noises = differentiable(steady)[1], flat.sample_noise(len(states), Probe.TYPICAL)
+    derivative = differentiable(steady).derivative
+    noises = flat.sample_noise(len(states), Probe.TYPICAL)
     with differentiating():
         if (most := max(_WORK // flat.profile.smooth_cost.numbers, 1)) < flat.scenarios.size:
             flat = flat.averaging(Scenarios.balanced(flat.dynamics, most, Probe.JUMPS))
-            derivative = Autograd(flat, point)
+            derivative = by_autograd(flat, point)
         first = finite(derivative.state(states) - states + derivative.noise(noises), "derivative")
         second = finite(second_derivatives(flat, point, states, noises), "second derivative") / 2
     check_smooth(flat, point, (states, noises), first, second)
@@ -83,8 +163,8 @@ def check_jumps(flat: FlatRound, point: Tensor) -> None:
             peak = along(name, end, t, *here).diff(n=2).abs().argmax(1, keepdim=True)
             ends = t.gather(1, torch.cat([peak, peak + 2], 1))
         jump, left = (along(name, end, ends, *at).diff().abs()[:, 0] for at in (here, moved))
-        blur = _JUMP_BLUR * flat.round_off(point) * flat.size**0.5
-        least = _SLOPE * (whole.amax(1) - whole.amin(1)) + blur
+        least = _SLOPE * (whole.amax(1) - whole.amin(1))
+        least += _LEAST_JUMP * residual_round_off(flat, point)
         if ((jump > _JUMP * least) & (left <= least)).any():
             raise not_smooth(
                 "the round jumps as the state moves, which no derivative shows (stochastic "
@@ -111,15 +191,15 @@ def check_smooth(
             "rounding does this)"
         )
     steps = _SHRINK ** -torch.arange(_STEPS, dtype=point.dtype, device=point.device)[:, None]
-    centre, blur = flat.single(point), flat.round_off(point) * flat.size**0.5 / steps[:, 0]
+    centre, round_offs = flat.single(point), residual_round_off(flat, point) / steps[:, 0]
     for state, noise, slope, bend in zip(states[:_COMPARED], noises, first, second, strict=False):
         up, down = (flat(point + t * state, t * noise) for t in (steps, -steps))
         errors = ((up - down) / (2 * steps) - state - slope).norm(dim=1)
-        if not converges(errors, blur, _OF_SLOPE * float(slope.norm())):
+        if not converges(errors, round_offs, _OF_SLOPE * float(slope.norm())):
             raise not_smooth("autograd's derivative in the noise disagrees with finite differences")
         errors = (((up + down) / 2 - centre) / steps**2 - bend).norm(dim=1)
         negligible = float(_OF_BEND * bend.norm() + _BEND_OF_SLOPE * slope.norm())
-        if not converges(errors, blur / steps[:, 0], negligible):
+        if not converges(errors, round_offs / steps[:, 0], negligible):
             raise not_smooth(
                 "autograd's second derivative of the round disagrees with finite differences "
                 "(detach, or a kink at the fixed point, does this)"
@@ -137,12 +217,16 @@ def stands(prediction: Prediction, bias: Array, stderr: Array) -> bool:
     return prediction.nonlinearity <= LARGEST_NONLINEARITY and not refuted
 
 
-def warn_if_poor(measure: float) -> None:
-    """Warn if the nonlinearity `measure` is too large for the prediction to be trusted."""
-    if measure > LARGEST_NONLINEARITY:
+def warn_if_poor(of_shift: float, of_variance: float = 0.0) -> None:
+    """Warn if the relative error of the shift, or of the variance, is too large for trust."""
+    doubtful = {
+        "noise shift": of_shift,
+        "variance (with the mean squared error and the excess loss)": of_variance,
+    }
+    if names := [name for name, error in doubtful.items() if error > LARGEST_NONLINEARITY]:
         warn(
-            f"The noise is too large for a second-order expansion (nonlinearity {measure:.2g}, "
-            f"above {LARGEST_NONLINEARITY}), so the predicted noise shift may be far off; measure "
-            "the bias with fedbias.run, or lower step_size.",
+            "The noise is too large for a second-order expansion (nonlinearity "
+            f"{max(of_shift, of_variance):.2g}, above {LARGEST_NONLINEARITY}), so the predicted "
+            f"{' and '.join(names)} may be far off; measure with fedbias.run, or lower step_size.",
             ApproximationWarning,
         )

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fedbias._analysis.linearise.linearise import expected_work
 from fedbias._analysis.linearise.outcome import Unresolved, Unstable
-from fedbias._analysis.linearise.work import expected_work
 from fedbias._analysis.pilots import fitting
 from fedbias._analysis.pilots.covariates import OperatingPoint
 from fedbias._analysis.pilots.forgetting import SNAPSHOTS

@@ -13,12 +13,12 @@ from fedbias._base.validate import EPS
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import Step
 from fedbias._model.problem import Problem
+from fedbias._numerics.round_off import measure_round_off
 
 from .cost import Cost, count_cost
 from .dynamics import MEMORY, Gradient, Oracle
 from .inputs import Inputs, at
 from .preflight import prepare
-from .round_off import measure_round_off
 from .scales import measure_scales, power_of_two, typical_events
 from .scenarios import Scenarios
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.functional import jvp
 
-from fedbias._analysis.linearise.derivative import Autograd, second_derivatives
+from fedbias._analysis.linearise.derivative import by_autograd, second_derivatives
 from fedbias._analysis.predict.validity import check_smooth
 from fedbias._base.errors import FallbackWarning, NotSmoothError, PluginError, warn
 from fedbias._base.random.probes import Probe
@@ -72,7 +72,7 @@ def _derivatives(bench: Bench) -> str | None:
     point = flat.origin + states[-1]
     try:
         with blaming(bench.plugin, "forward", "tensors that are being differentiated"):
-            derivative = Autograd(flat, point)
+            derivative = by_autograd(flat, point)
             first = derivative.state(states) - states + derivative.noise(noises)
             second = second_derivatives(flat, point, states, noises) / 2
         check_smooth(flat, point, (states, noises), first, second)

@@ -87,7 +87,7 @@ def debias_with(settings: DebiasSettings, store: Store | None) -> Debiased:
             ladder = _ladder(federation, settings, store, halves=False)
             offset = ladder.plain.drafted().prediction.bias
             choice = Choice(Cure(), "The predicted bias is subtracted.")
-            warn_if_poor(ladder.plain.drafted().prediction.nonlinearity)
+            warn_if_poor(ladder.plain.drafted().errors.shift)
         else:
             ladder, choice = _chosen(federation, settings, request, store)
             how = choice.cure.method

@@ -78,7 +78,7 @@ class Track:
         if not matters or found is None or steady.arrival is not None:
             return {}
         moved = steady.flat.pack(steady.dynamics.whole(self.state)) - steady.point
-        shifts = found.responder.lasting(moved.flatten(0, -2))
+        shifts = found.lasting(moved.flatten(0, -2))
         return {} if shifts is None else {"strayed": rounds * shifts.view_as(self.state["x"])}
 
     def open_segment(self, rounds: int, totals: Tensor | None, powers: Array) -> Segment:

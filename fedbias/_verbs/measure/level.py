@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fedbias._analysis.linearise.smoothness import has_kink
-from fedbias._analysis.predict.effort import LARGEST_WORK, Effort
+from fedbias._analysis.linearise.derivative import has_kink
+from fedbias._analysis.predict.law import LARGEST_WORK, Effort
 from fedbias._analysis.predict.predictor import Draft, draft
 from fedbias._analysis.steady_state.chance import RareEvents
 from fedbias._analysis.steady_state.outcomes import SteadyState
@@ -129,7 +129,7 @@ class Level:
             spread=self.steady.spread,
             noise_shift=lambda: self.expansion().noise_shift,
             nonlinearity=lambda: self.expansion().rough_nonlinearity,
-            exact_correction=found is not None and found.responder.is_dense,
+            exact_correction=found is not None and found.is_exact,
         )
 
 
