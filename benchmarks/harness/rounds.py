@@ -7,10 +7,8 @@ import torch
 from fedbias._base.settings import SimulationSettings
 from fedbias._engine.stepper import Stepper, block_length
 from fedbias._model.federation import resolve
-from fedbias._model.optimum.search import initial_point
 from fedbias._model.round.cohort import cheapest
-from fedbias._model.round.dynamics import Dynamics
-from fedbias._model.round.preflight import preflight
+from fedbias._model.round.preflight import prepare
 
 from .answers import require_same
 
@@ -33,10 +31,9 @@ def paces(problem, chains, laps, rounds=None, eager=True):
     timed as a run does it, with its drawing.
     """
     federation = resolve(SimulationSettings(**problem.settings()))
-    x = initial_point(federation.objective, "cpu")
-    dynamics = Dynamics(federation, problem.step_size)
-    dynamics, profile = cheapest(dynamics, preflight(dynamics, x), x)
-    stepper, length = Stepper(dynamics, profile, x), rounds or block_length(profile, chains)
+    x = federation.first_x
+    dynamics = cheapest(prepare(federation, problem.step_size, x), x)
+    stepper, length = Stepper(dynamics), rounds or block_length(dynamics.profile, chains)
     state = {k: v.expand(1, chains, *v.shape).clone() for k, v in dynamics.init(x).items()}
     block, seconds, ends = dynamics.draw_block(0, 0, (length, chains)), {}, []
 
@@ -57,4 +54,4 @@ def paces(problem, chains, laps, rounds=None, eager=True):
     if not stepper.compiled:
         raise RuntimeError("The round got no kernel.")
     measure("native")
-    return seconds, profile.gradients
+    return seconds, dynamics.profile.gradients

@@ -1,15 +1,13 @@
 """Many rounds of many chains, with running sums in place of history."""
 
 import functools
-from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import Step, unrolled
 from fedbias._model.round.cost import Cost, Profile
-from fedbias._model.round.dynamics import MEMORY, Dynamics, Gradient, Loop
+from fedbias._model.round.dynamics import Dynamics, Gradient, Loop
 from fedbias._model.round.inputs import Inputs
 
 from .compile.outcomes import Failed
@@ -20,36 +18,44 @@ _BLOCK_BYTES = 2**24  # of inputs drawn at once: enough to hide the calls, and s
 _LONGEST_BLOCK = 256  # rounds; a fixed-length run that is extended repeats up to so many
 _ROUNDS_PER_COPY = 8  # of the carried state's size in rounds' work, so that copying it costs little
 
-# Takes a round's state and inputs, and returns (dim,) numbers whose expectation is zero.
-Control = Callable[[State, Inputs, Loop], Tensor]
+
+class Summands:
+    """What one chain's round adds to the running sums. It is compiled together with the round.
+
+    Attributes:
+        watches_steps: Whether `after` needs the clients' iterates at each local step.
+    """
+
+    watches_steps = False
+
+    def before(self, state: State, inputs: Inputs, loop: Loop) -> Sums:
+        """Return terms of the state that the round begins with, and of its inputs."""
+        return {}
+
+    def after(self, state: State, local: dict[Step, Tensor]) -> Sums:
+        """Return terms of the state that the round ends with."""
+        return {}
 
 
 class Stepper:
-    """Advances copies of chains, whose state is (copies, chains, ...), through blocks of noise.
+    """Advances copies of chains, whose state is (copies, chains, ...), through a block of noise.
 
     Args:
         dynamics: The round.
-        profile: Its size.
-        centre: The point that "x" and "square" are summed from.
+        summands: What is summed over rounds; by default nothing.
         scales: The factor on the noise of each copy.
-        optimum: If given, second moments about it are summed too.
-        control: If given, it is summed too.
     """
 
     def __init__(
         self,
         dynamics: Dynamics,
-        profile: Profile,
-        centre: Tensor,
+        summands: Summands | None = None,
         scales: tuple[float, ...] = (1.0,),
-        optimum: Tensor | None = None,
-        control: Control | None = None,
     ) -> None:
-        self._control = control
-        self.dynamics, self._centre, self._optimum = dynamics, centre, optimum
-        self._scales = None if scales == (1.0,) else centre.new_tensor(scales)
+        self.dynamics, self._summands = dynamics, summands or Summands()
+        self._scales = None if scales == (1.0,) else dynamics.weights.new_tensor(scales)
         self._copies = len(scales)
-        self._cost = simulated_cost(profile, scales)
+        self._cost = simulated_cost(dynamics.profile, scales)
         self._kernel: Kernel | None = None
         self._shortcut: Shortcut | None = None
 
@@ -70,10 +76,12 @@ class Stepper:
     def compile(self, state: State, block: Inputs, patient: bool, choosy: bool = False) -> Outcome:
         """Fuse the rounds, for states and blocks of these shapes; see `fuse`."""
         if self.dynamics.vmap_obstacle:
-            reason = "The round cannot be compiled: it uses NumPy, or branches on a tensor's value."
-            return Failed(reason, of_round=True)
-        # Second moments need each step's iterate, which a loop does not give up.
-        rounds, looped = (self._one_chain, self._all_chains), self._optimum is None
+            cause = (
+                f"it uses NumPy, or branches on a tensor's value ({self.dynamics.vmap_obstacle})"
+            )
+            return Failed(f"The round cannot be compiled: {cause}.", of_round=True)
+        # A compiled loop does not give up each step's iterate.
+        rounds, looped = (self._one_chain, self._all_chains), not self._summands.watches_steps
         example = Example(*rounds, state, block, self._scales, self.dynamics.step_size, looped)
         if isinstance(outcome := fuse(example, patient, choosy), Kernel):
             self._kernel = outcome
@@ -142,30 +150,12 @@ class Stepper:
             local.setdefault(step, theta)
             return real(theta, noise)
 
-        watching = None if self._optimum is None else watch
-        seen = {} if self._control is None else {"control": self._control(state, inputs, loop)}
+        seen = self._summands.before(state, inputs, loop)
+        oracle = watch if self._summands.watches_steps else None
         result = self.dynamics.simulate(
-            state, inputs, scale, in_place, oracle=watching, step_size=step_size, loop=loop
+            state, inputs, scale, in_place, oracle=oracle, step_size=step_size, loop=loop
         )
-        offset = result["x"] - self._centre
-        seen |= {"x": offset, "square": offset * offset}
-        if self._optimum is not None:
-            seen |= self._moments(result, local, self._optimum)
-        return {key: result[key] for key in state}, seen
-
-    def _moments(self, state: State, local: dict[Step, Tensor], optimum: Tensor) -> Sums:
-        weights, steps = self.dynamics.weights, self.dynamics.federation.local_steps
-        seen = {"moment x": (state["x"] - optimum).square()}
-        for key, value in state.items():
-            if key not in ("x", MEMORY):
-                per_client = key in self.dynamics.client_entries
-                square = value.square()
-                seen[f"moment {key}"] = (
-                    (square.movedim(0, -1) @ weights[:, 0]) if per_client else square
-                )
-        if thetas := [local[step] for step in range(steps) if step in local]:
-            seen["moment local"] = (weights * (torch.stack(thetas) - optimum).square()).sum(1)
-        return seen
+        return {key: result[key] for key in state}, seen | self._summands.after(result, local)
 
 
 def simulated_cost(profile: Profile, scales: tuple[float, ...]) -> Cost:

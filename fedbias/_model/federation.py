@@ -117,7 +117,7 @@ class Federation:
         clients = self.clients if self.fixed_clients else min(self.clients, _FEW)
         self.require_memory(self.sampler, clients)
         x = self.first_x if self.given_optimum is None else self.given_optimum
-        check_objective(self.objective, x)
+        check_objective(self.objective, x, min(clients, _FEW))
         check_noise(self.sampler, x.repeat(clients, 1), self.draws_per_round)
         self.sampler.passed.add("purity")
 

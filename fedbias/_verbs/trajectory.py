@@ -1,15 +1,18 @@
 """`fedbias.trajectory`."""
 
+import functools
+import math
+
 import numpy as np
 import torch
 
 from fedbias._analysis.steady_state.rungs import stable_steady_state
 from fedbias._base import memory, validate
-from fedbias._base.errors import DivergenceError
 from fedbias._base.settings import SimulationSettings, takes
 from fedbias._base.threads import engine_access
 from fedbias._base.validate import Array
 from fedbias._engine.fusion import Compiler, read_compile
+from fedbias._engine.runner import Chains, Runner, Stretch
 from fedbias._engine.stepper import Stepper, block_length
 from fedbias._model.federation import resolve
 from fedbias._model.problem import declared_step_size, pose
@@ -42,24 +45,16 @@ def trajectory(settings: SimulationSettings) -> Array:
             8.0 * (rounds + 1) * len(start) + 160 * profile.cost.widest + 16 * profile.carried
         )
         memory.require(torch.device("cpu"), size, "The trajectory", "fedbias.run keeps no history")
-        stepper, block = Stepper(dynamics, profile, start), block_length(profile, chains)
-        state = {k: v.expand(1, chains, *v.shape).clone() for k, v in dynamics.init(start).items()}
-        inputs = dynamics.draw_block(seed, 0, (block, chains))
-        # One round a call gains less from compiling than a whole block does.
-        if compiler.due(stepper.saving(chains, rounds / 2)):
-            compiler.attempt([stepper], [state], inputs)
+        model = Chains.at(Stepper(dynamics), start, chains)
+        model.limit = math.inf  # a path that runs away is worth seeing, as long as it is finite
+        draw = functools.partial(dynamics.draw_block, seed)
+        runner = Runner([model], draw, block_length(profile, chains), compiler, overwrite=True)
         path = np.empty((chains, rounds + 1, len(start)))
         path[:, 0] = start.cpu().numpy()
-        for first in range(0, rounds, block):
-            inputs = dynamics.draw_block(seed, first // block, (block, chains)) if first else inputs
-            rows = []
-            for index in range(min(block, rounds - first)):
-                state, _ = stepper.run(state, inputs, range(index, index + 1), overwrite=True)
-                rows.append(state["x"][0].clone())
-            path[:, first + 1 : first + 1 + len(rows)] = values = torch.stack(rows, 1).cpu().numpy()
-            if not np.isfinite(values).all():
-                raise DivergenceError(
-                    f"The iterates diverge at step_size={step_size:g}: they are no longer finite "
-                    f"by round {first + len(rows)}; lower step_size."
-                )
+
+        def record(stretch: Stretch) -> None:
+            path[:, stretch.rounds.stop] = model.state["x"][0].cpu().numpy()
+
+        runner.expect(rounds / 2)  # one round a call gains less from compiling than a block does
+        runner.advance(rounds, record, every=1)
     return path

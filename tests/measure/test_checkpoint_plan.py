@@ -16,13 +16,13 @@ from fedbias._verbs.measure import run
 
 SAMPLES = Path(__file__).parents[1] / "storage" / "samples" / "v1"
 RETUNED = {
-    "_measure.plan.BURN_IN": 40,
-    "_measure.plan._FIRST_MARK": 7,
-    "_measure.plan._MARK_RATIO": 2.2,
-    "_measure.plan._USUAL_CHAINS": (4, 4),
-    "_simulate.stepper._LONGEST_BLOCK": 33,
-    "_problem.problem.rounded_down": lambda value: value / 3,
-    "_debias.orders._WORTH_A_LEVEL": 1e9,
+    "_verbs.measure.plan.BURN_IN": 40,
+    "_verbs.measure.plan._FIRST_MARK": 7,
+    "_verbs.measure.plan._MARK_RATIO": 2.2,
+    "_verbs.measure.plan._USUAL_CHAINS": (4, 4),
+    "_engine.stepper._LONGEST_BLOCK": 33,
+    "_model.problem.rounded_down": lambda value: value / 3,
+    "_verbs.debias.orders._WORTH_A_LEVEL": 1e9,
 }
 
 
@@ -103,7 +103,7 @@ def test_an_estimator_that_now_wants_other_copies_falls_back(tmp_path):
 def test_sums_about_another_centre_are_moved(monkeypatch, tmp_path):
     settings = SMALL | {"objective": toy(), "clients": 2, "step_size": 0.1, "estimator": "direct"}
     settings |= {"start": 0.0, "burn_in": 200}
-    wanted, found = fedbias.run(**settings, rounds=700), run.steady_state_for_run
+    wanted, found = fedbias.run(**settings, rounds=700), run.set_up
     fedbias.run(**settings, rounds=400, checkpoint=tmp_path / "work")
 
     def moved(*args, **options):
@@ -112,6 +112,6 @@ def test_sums_about_another_centre_are_moved(monkeypatch, tmp_path):
         point[0] += 0.5
         return dataclasses.replace(steady, point=point)
 
-    monkeypatch.setattr(run, "steady_state_for_run", moved)
+    monkeypatch.setattr(run, "set_up", moved)
     result = fedbias.run(**settings, rounds=700, checkpoint=tmp_path / "work")
     np.testing.assert_allclose(result.per_chain, wanted.per_chain, atol=1e-12)

@@ -12,7 +12,7 @@ from fedbias._model.round.cost import Cost, Profile
 from fedbias._verbs.measure.level import Level, choose
 from fedbias._verbs.measure.plan import copies_pay, default_chains, make_plan
 from fedbias._verbs.measure.request import read_request
-from fedbias._verbs.measure.run import first_steady_state
+from fedbias._verbs.measure.run import first_setup
 
 # A disturbance shrinks by 0.9³ in a round.
 LINEAR = {"algorithm": "fedavg", "objective": "quadratic", "step_size": 0.1, "local_steps": 3}
@@ -25,7 +25,7 @@ def plan(**given):
     federation = resolve(settings)
     request, steady = (
         read_request(settings, federation),
-        first_steady_state(federation, settings, None),
+        first_setup(federation, settings, None),
     )
     choice = choose(request.estimator, [Level(steady)], copies_pay([steady], request))
     return make_plan([steady], choice, request)

@@ -5,6 +5,7 @@ import dataclasses
 import multiprocessing
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -67,19 +68,22 @@ def watching(action=None):
 
     `action(that list)` is called before each stretch.
     """
-    stretches, advance = [], Simulation.advance
+    stretches, begin = [], Simulation.__init__
 
-    def watched(self, stop):
-        stretches.append((self.position, stop))
-        if action is not None:
-            action(stretches)
-        advance(self, stop)
+    def watched(self, *given):
+        begin(self, *given)
+        run = self.runner._stretch
 
-    Simulation.advance = watched
-    try:
+        def stretch(rounds, *rest, **options):
+            stretches.append((rounds.start, rounds.stop))
+            if action is not None:
+                action(stretches)
+            run(rounds, *rest, **options)
+
+        self.runner._stretch = stretch
+
+    with mock.patch.object(Simulation, "__init__", watched):
         yield stretches
-    finally:
-        Simulation.advance = advance
 
 
 @contextlib.contextmanager

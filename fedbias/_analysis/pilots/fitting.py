@@ -14,7 +14,7 @@ from torch import Tensor
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import unrolled
-from fedbias._model.round.cost import Cost, Profile, count_cost
+from fedbias._model.round.cost import Profile
 from fedbias._model.round.dynamics import Loop
 from fedbias._model.round.inputs import Inputs, at
 
@@ -35,6 +35,7 @@ _SLOWEST = 8  # mixing times: a direction that seems to be slower is fitted badl
 class Regressors:
     """Covariates that a run can afford: so many of the state, and so many of mean zero."""
 
+    near: OperatingPoint
     covariates: Covariates
     watched: int
     centred: int
@@ -78,9 +79,9 @@ def may_fit(numbers: int, states: int) -> bool:
 
 
 @torch.no_grad()
-def affordable(near: OperatingPoint, profile: Profile, states: int) -> Regressors | None:
+def affordable(near: OperatingPoint, states: int) -> Regressors | None:
     """Return the finest covariates that can be fitted on so many `states`, or None."""
-    dynamics, dim = near.dynamics, len(near.centre)
+    dynamics, profile, dim = near.dynamics, near.dynamics.profile, len(near.centre)
     state, inputs = dynamics.init(near.centre), at(dynamics.probe(Probe.FIT, 1), 0)
     for lists in (True, False) if dynamics.events else (False,):
         for detail in DETAILS:
@@ -97,16 +98,15 @@ def affordable(near: OperatingPoint, profile: Profile, states: int) -> Regressor
                 and count * dim <= max(_CONTROL_SHARE * profile.cost.numbers, _FREE_CONTROL)
                 and samples * _sample_work(profile) <= _FIT_WORK * (1 if lists else math.inf)
             ):
-                return Regressors(covariates, watched, centred)
+                return Regressors(near, covariates, watched, centred)
     return None
 
 
 @torch.no_grad()
-def fit(
-    near: OperatingPoint, found: Regressors, profile: Profile, pool: list[State], mixing_time: float
-) -> Fitted | None:
+def fit(found: Regressors, pool: list[State], mixing_time: float) -> Fitted | None:
     """Fit the response on stationary states, each (chains, ...); None if they do not vary."""
-    covariates, chances = found.covariates, found.covariates.chances
+    near, covariates, chances = found.near, found.covariates, found.covariates.chances
+    profile = near.dynamics.profile
     watched = torch.stack([covariates.watched(state) for state in pool])
     magnitudes = watched.abs().amax((0, 1)).maximum(covariates.magnitudes(pool[-1]).amax(0))
     centre, (whiten, colour) = watched.mean((0, 1)), _whitening(watched, magnitudes)
@@ -129,18 +129,6 @@ def fit(
         constant = intercepts - torch.tensordot(chances, intercepts, 1)
         table = torch.cat([constant, whiten @ (slopes[:, :rank] - mean_slope), table], 1)
     return Fitted(covariates, centre, (whiten @ respond).mT, table @ respond)
-
-
-def with_control(profile: Profile, response: Fitted, state: State, inputs: Inputs) -> Profile:
-    """Return the size of a round together with its control."""
-    more = count_cost(lambda: response.control(state, inputs), profile.cost.batched)
-    cost = Cost(
-        profile.cost.operations + more.operations,
-        profile.cost.numbers + more.numbers,
-        max(profile.cost.widest, more.widest),
-        more.batched,
-    )
-    return dataclasses.replace(profile, cost=cost)
 
 
 def _sample_work(profile: Profile) -> float:

@@ -29,7 +29,7 @@ class Memory(NamedTuple):
     plateau: float = 0.0
 
 
-def longest_memory(watched: dict[str, Tensor], blur: float) -> Memory:
+def longest_memory(watched: dict[str, Tensor], resolution: float) -> Memory:
     """Return what the chains remember longest.
 
     Correlations are of ranks, which heavy tails do not upset, and about the mean of all snapshots,
@@ -37,13 +37,13 @@ def longest_memory(watched: dict[str, Tensor], blur: float) -> Memory:
 
     Args:
         watched: Some numbers of each entry, (snapshots, chains, some).
-        blur: A number that varies less is constant.
+        resolution: A number that varies less is constant.
     """
     memories = []
     for key, values in watched.items():
         # What all chains do alike beside x, such as a schedule, shows in what it moves.
         apart = values if key == "x" else values - values[:, :1]
-        values = values[..., apart.amax((0, 1)) - apart.amin((0, 1)) > blur]
+        values = values[..., apart.amax((0, 1)) - apart.amin((0, 1)) > resolution]
         if values.numel():
             memories.append(_memory(key, torch.cat([values, _along_principal_axes(values)], -1)))
     return max(memories, default=Memory(_UNSEEN, "x"))

@@ -4,6 +4,7 @@ The chains run in stages of doubling length, and the second half of each stage i
 not depend on the caller's seed, so every seed of a problem has the same plan.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -14,11 +15,11 @@ from fedbias._base.progress import Progress
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
 from fedbias._engine.fusion import Compiler
+from fedbias._engine.runner import Chains, Runner
 from fedbias._engine.stepper import Stepper, block_length
 from fedbias._model.round.cost import Profile
 from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.flat import FlatRound
-from fedbias._model.round.inputs import Inputs
 
 from .forgetting import SNAPSHOTS, longest_memory
 
@@ -28,8 +29,7 @@ _CHAINS, _UNBATCHED_CHAINS = (16, 64), 8
 _ROUND = 2**18  # numbers that a round of all chains should write, at most
 _POOL = 2**24  # numbers in the states that are kept
 _WATCHED, _WATCHED_OF_X = 64, 256  # numbers of an entry, evenly spaced
-_RUNAWAY = 1e9  # times the size of every iterate in the first round
-_BLUR = 1e3  # round-offs of a round, which add up like a random walk
+_RESOLUTION = 1e3  # round-offs of a round, which add up like a random walk
 _COUPLED = 256  # rounds over which two copies on the same noise are compared
 _FROZEN = 1e-9  # relative: a gap between such copies that changes less has no pull on it
 _PULL_SHOWS = 2048  # rounds, by which what only rare draws pull back has been pulled
@@ -58,17 +58,10 @@ class Settled:
 
 @dataclass(frozen=True)
 class Still:
-    """Every chain has come to rest at the flat state `point`, to within `blur` units."""
+    """Every chain has come to rest at the flat state `point`, to within `resolution` units."""
 
     point: Tensor
-    blur: float
-    rounds: int
-
-
-@dataclass(frozen=True)
-class Exploded:
-    """A chain has run away, within `rounds`."""
-
+    resolution: float
     rounds: int
 
 
@@ -88,7 +81,7 @@ class Unsettled:
     pool: list[State]
 
 
-Verdict = Settled | Still | Exploded | Unsettled
+Verdict = Settled | Still | Unsettled
 
 
 def pilot_chains(profile: Profile) -> int:
@@ -100,27 +93,24 @@ def pilot_chains(profile: Profile) -> int:
 
 
 class Pilot:
-    """Chains from the flat state `start`, simulated by `dynamics`, whose size is `profile`."""
+    """Chains from the flat state `start`. Its methods raise `RunawayError` if one runs away."""
 
     def __init__(
         self,
         flat: FlatRound,
         dynamics: Dynamics,
-        profile: Profile,
         start: Tensor,
         compile: bool | None,
         progress: Progress,
     ) -> None:
         self._flat, self._dynamics, self._progress = flat, dynamics, progress
-        self._chains, self._centre = pilot_chains(profile), flat.x(start)
-        self._stepper = Stepper(dynamics, profile, self._centre)
+        count = pilot_chains(profile := dynamics.profile)
+        self._chains = Chains.of(Stepper(dynamics), flat.unpack(start[None]), count)
+        draw = functools.partial(dynamics.rehearse, Probe.PILOT)
         # The run that follows is the longer, so it is left to that to report a failure.
-        self._compiler = Compiler(None if compile else compile, quiet=True)
-        self._length = block_length(profile, self._chains)
-        self._state = dynamics.carried(flat.unpack(start.expand(1, self._chains, -1).clone()))
-        self._position, self._block = 0, (-1, Inputs())
-        self._reach = _RUNAWAY * (flat.x_scale + flat.magnitude(start))
-        self._blur = _BLUR * flat.round_off(start)
+        compiler = Compiler(None if compile else compile, quiet=True)
+        self._runner = Runner([self._chains], draw, block_length(profile, count), compiler)
+        self._resolution = _RESOLUTION * flat.round_off(start)
         self._kept = self.kept(flat, profile)
 
     @staticmethod
@@ -129,10 +119,9 @@ class Pilot:
         return max(_POOL // (pilot_chains(profile) * flat.size), 1)
 
     @torch.no_grad()
-    def gather(self, rounds: int) -> list[State] | Exploded:
+    def gather(self, rounds: int) -> list[State]:
         """Return states from the second half of so many rounds."""
-        found = self._stage(2 * SNAPSHOTS * math.ceil(rounds / (2 * SNAPSHOTS)))
-        return found if isinstance(found, Exploded) else found[0]
+        return self._stage(2 * SNAPSHOTS * math.ceil(rounds / (2 * SNAPSHOTS)))[0]
 
     @torch.no_grad()
     def judge(self, longest: float, slowest_client: float, guess: float, in_doubt: bool) -> Verdict:
@@ -147,21 +136,21 @@ class Pilot:
         """
         rounds, plateaus = FIRST_STAGE, [0.0] * _LOCKED_STAGES
         while True:
-            if isinstance(found := self._stage(rounds), Exploded):
-                return found
-            pool, watched = found
-            blur, last = self._blur * math.sqrt(rounds), 2 * rounds > longest
+            pool, watched = self._stage(rounds)
+            resolution, last = self._resolution * math.sqrt(rounds), 2 * rounds > longest
             ranges = {
                 key: values.amax((0, 1)) - values.amin((0, 1)) for key, values in watched.items()
             }
-            moving = {key for key, values in ranges.items() if (values > self._blur).any()}
-            clocks = {key for key in moving - {"x"} if _is_clock(watched[key], blur)}
-            ageing = self._ageing(clocks, rounds) if clocks else ""
+            moving = {key for key, values in ranges.items() if (values > self._resolution).any()}
+            clocks = {key for key in moving - {"x"} if _is_clock(watched[key], resolution)}
+            ageing = self._ageing(clocks) if clocks else ""
             if not ageing and moving <= clocks:
-                return Still(self._flat.pack(self._dynamics.whole(pool[-1]))[0], self._blur, rounds)
+                return Still(
+                    self._flat.pack(self._dynamics.whole(pool[-1]))[0], self._resolution, rounds
+                )
             gap = rounds / (2 * SNAPSHOTS)
             time, entry, plateau = longest_memory(
-                {k: watched[k] for k in watched if k not in clocks}, blur
+                {k: watched[k] for k in watched if k not in clocks}, resolution
             )
             time = max(time * gap, slowest_client, 1.0)
             alike = all((each == each[:, :1]).all() for each in watched.values())
@@ -184,71 +173,54 @@ class Pilot:
                     return Unsettled(rounds, f"state[{entry!r}] {verb}", slow, pool)
             rounds *= 2
 
-    def _stage(self, rounds: int) -> tuple[list[State], dict[str, Tensor]] | Exploded:
+    def _stage(self, rounds: int) -> tuple[list[State], dict[str, Tensor]]:
         """Run up to `rounds`; return some states, and (snapshots, chains, some) of each entry."""
-        if self._compiler.due(self._stepper.saving(self._chains, 2 * (rounds - self._position))):
-            self._compiler.attempt([self._stepper], [self._state], self._inputs(self._position))
-        gap, watched = rounds // (2 * SNAPSHOTS), []
+        runner, gap, watched = self._runner, rounds // (2 * SNAPSHOTS), []
+        runner.expect(2 * (rounds - runner.position))
         pool: list[State] = []
-        for stop in range(self._position + gap, rounds + 1, gap):
-            self._state = self._advance(self._state, self._position, stop)
-            self._position, state = stop, {key: value[0] for key, value in self._state.items()}
-            total = sum(value.sum() for value in state.values())
-            if not ((state["x"] - self._centre).abs() + 0 * total <= self._reach).all():
-                return Exploded(stop)
+        for stop in range(runner.position + gap, rounds + 1, gap):
+            runner.advance(stop)
             if 2 * stop > rounds:
-                pool = [*pool, state][-self._kept :]
-                watched.append(self._watch(state))
+                pool = [*pool, {k: v[0] for k, v in self._chains.state.items()}][-self._kept :]
+                watched.append(self._watch(pool[-1]))
             self._progress.show("Trying pilot chains", stop, rounds)
         return pool, {key: torch.stack([each[key] for each in watched]) for key in watched[0]}
-
-    def _advance(self, state: State, position: int, stop: int) -> State:
-        while position < stop:
-            first = position % self._length
-            rounds = range(first, min(first + stop - position, self._length))
-            state, _ = self._stepper.run(state, self._inputs(position), rounds)
-            position += len(rounds)
-        return state
-
-    def _inputs(self, position: int) -> Inputs:
-        if (index := position // self._length) != self._block[0]:
-            leading = self._length, self._chains
-            self._block = index, self._dynamics.rehearse(Probe.PILOT, index, leading)
-        return self._block[1]
 
     def _watch(self, state: State) -> dict[str, Tensor]:
         """Return some numbers of each entry, in units, and the mean of all."""
         watched = {}
         for key, value in self._dynamics.whole(state).items():
             if value.numel():
-                values = (value / self._flat.scales[key]).reshape(self._chains, -1)
+                values = (value / self._flat.scales[key]).reshape(len(value), -1)
                 most, count = _WATCHED_OF_X if key == "x" else _WATCHED, values.shape[1]
                 places = torch.linspace(0, count - 1, min(most, count), device=value.device)
                 mean = [values.mean(1, keepdim=True)] * (count > most)
                 watched[key] = torch.cat([values[:, places.round().long()], *mean], 1)
         return watched
 
-    def _ageing(self, clocks: set[str], rounds: int) -> str:
+    def _ageing(self, clocks: set[str]) -> str:
         """Return a counter that would change the round if it were far larger, or ""."""
-        inputs, now = self._inputs(rounds), self._state
-        first = range(rounds % self._length, rounds % self._length + 1)
-        usual, _ = self._stepper.run(now, inputs, first)
+        runner, now = self._runner, self._chains.state
+        first = runner.position % runner.block
+        one_round = functools.partial(
+            self._chains.stepper.run, block=runner.inputs(), rounds=range(first, first + 1)
+        )
+        usual, _ = one_round(now)
         for key, age in ((key, age) for key in sorted(clocks) for age in _AGES):
-            aged = now | {key: now[key] + age * (usual[key] - now[key])}
-            older, _ = self._stepper.run(aged, inputs, first)
+            older, _ = one_round(now | {key: now[key] + age * (usual[key] - now[key])})
             for other, scale in self._flat.scales.items():
                 gap = (older[other] - usual[other]).abs() / scale
-                if other not in clocks and not (gap <= max(_AGELESS, self._blur)).all():
+                if other not in clocks and not (gap <= max(_AGELESS, self._resolution)).all():
                     return key
         return ""
 
     def _pull(self, entry: str) -> float:
         """Return the rate at which two chains on one noise close in `entry`; NaN if unsteady."""
-        copies = [self._state, {key: value.roll(1, 1) for key, value in self._state.items()}]
-        gaps = []
-        for first in range(self._position, self._position + 3 * _COUPLED, _COUPLED):
-            copies = [self._advance(state, first, first + _COUPLED) for state in copies]
-            one, other = (self._dynamics.whole(state)[entry] for state in copies)
+        state, gaps = self._chains.state, []
+        pair = self._runner.fork(state, {key: value.roll(1, 1) for key, value in state.items()})
+        for _ in range(3):
+            pair.advance(pair.position + _COUPLED)
+            one, other = (self._dynamics.whole(model.state)[entry] for model in pair.models)
             gaps.append((one - other).norm())
         early, late = (torch.stack(gaps).log().diff() / -_COUPLED).tolist()
         if abs(late) * _COUPLED <= _FROZEN:
@@ -256,10 +228,10 @@ class Pilot:
         return float(late) if 0 < late / _STEADY < early < late * _STEADY else math.nan
 
 
-def _is_clock(values: Tensor, blur: float) -> bool:
+def _is_clock(values: Tensor, resolution: float) -> bool:
     """Say whether (snapshots, chains, some) are the same in all chains, and grow steadily."""
     steps = values.diff(dim=0)
     return bool(
-        ((values - values[:, :1]).abs() <= blur).all()
+        ((values - values[:, :1]).abs() <= resolution).all()
         and ((steps - steps[0]).abs() <= _FROZEN * steps[0].abs()).all()
     )

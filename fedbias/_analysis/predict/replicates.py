@@ -36,7 +36,7 @@ def averaged_over(steady: SteadyState, scenarios: Scenarios) -> SteadyState:
             f"round's events, {found.reason}; {USE_RUN}."
         )
     return dataclasses.replace(
-        steady, flat=flat, point=found.point, round_off=found.round_off, linearisation=found
+        steady, flat=flat, point=found.point, round_off=found.round_off, found=found
     )
 
 

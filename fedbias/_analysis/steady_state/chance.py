@@ -33,14 +33,14 @@ def one_round_spread(flat: FlatRound, point: Tensor) -> float:
     pushed = _pushed(flat, point, 1.0)
     if not max(moved.max(), first.std(0).max(), pushed.max()) <= still:
         typical = max(flat.x(moved).max(), flat.x(pushed).max() / 4)
-        return float(typical.nan_to_num(0, 0)) or flat.units["x"]
+        return float(typical.nan_to_num(0, 0)) or float(flat.x_scale.max())
     largest = flat.dynamics.sampler.tail(_NEVER)
     largest = _UNDECLARED if largest is None or flat.dynamics.own_inputs else largest
     powers = range(1, math.ceil(math.log(max(largest, 1), _PUSH_RATIO)) + 1)
     for size in (min(_PUSH_RATIO**power, largest) for power in powers):
         if not (pushed := _pushed(flat, point, size)).max() <= size * still:
-            return float(flat.x(pushed).nan_to_num(0, 0).max()) or flat.units["x"]
-    return 0.0 if _extreme_range(flat, point) <= still else flat.units["x"]
+            return float(flat.x(pushed).nan_to_num(0, 0).max()) or float(flat.x_scale.max())
+    return 0.0 if _extreme_range(flat, point) <= still else float(flat.x_scale.max())
 
 
 class RareEvents:

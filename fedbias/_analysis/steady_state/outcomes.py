@@ -1,4 +1,4 @@
-"""What a run or a prediction stands on: a linearisation, pilot chains, or a first guess."""
+"""What is known of a stationary law: from analysis or a guess, and then as a run's set-up."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fedbias._analysis.linearise.linearise import linearise
 from fedbias._analysis.linearise.outcome import Linearisation, Obstacle
-from fedbias._analysis.pilots.fitting import Fitted
 from fedbias._analysis.pilots.pilot import Unsettled
 from fedbias._base.validate import EPS
 from fedbias._model.problem import Problem
@@ -17,15 +16,21 @@ from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.flat import FlatRound
 
 from .chance import one_round_spread
+from .controls import Control
 
 _LARGEST_MEAN_ROUND = 5e7  # numbers that it writes; its derivative holds 160 bytes for each
 
 
 @dataclass(frozen=True)
-class SteadyState:
-    """What is known about a problem's stationary law before it is measured.
+class Skipped:
+    """No linearisation was sought."""
 
-    With no `linearisation`, `point` and `mixing_time` are guesses until pilot chains have run.
+    reason: str
+
+
+@dataclass(frozen=True)
+class SteadyState:
+    """Where a problem's chains settle, and how quickly. With no linearisation, it is a guess.
 
     Attributes:
         flat: The round.
@@ -33,14 +38,7 @@ class SteadyState:
         mixing_time: The rounds in which a disturbance falls by a factor e.
         spread: The size of x's fluctuation, roughly; 0 only if nothing random can move the state.
         round_off: In the x of `point`.
-        linearisation: That of the noise-free round.
-        obstacle: Why there is none, or why a run does not stand on it; a clause.
-        found: The outcome that stands in its place, if one was sought.
-        approach: The rounds that the noise-free path takes from a given start; None if for ever.
-        arrival: The rounds that pilot chains took to settle, if they judged the mixing time.
-        unsettled: What showed that they had not settled, if the caller overruled them.
-        fitted: The response that was fitted on them.
-        simulated: The round that a run simulates, and its size, if that is not the plain one.
+        found: The linearisation of the noise-free round, or why there is none.
     """
 
     flat: FlatRound
@@ -48,14 +46,17 @@ class SteadyState:
     mixing_time: float
     spread: float
     round_off: float
-    linearisation: Linearisation | None = None
-    obstacle: str = ""
-    found: Obstacle | None = None
-    approach: int | None = 0
-    arrival: int | None = None
-    unsettled: Unsettled | None = None
-    fitted: Fitted | None = None
-    simulated: tuple[Dynamics, Profile] | None = None
+    found: Linearisation | Obstacle | Skipped
+
+    @property
+    def linearisation(self) -> Linearisation | None:
+        """That of the noise-free round, if there is one."""
+        return self.found if isinstance(self.found, Linearisation) else None
+
+    @property
+    def obstacle(self) -> str:
+        """Why there is none, as a clause."""
+        return "" if isinstance(self.found, Linearisation) else self.found.reason
 
     @property
     def problem(self) -> Problem:
@@ -66,21 +67,6 @@ class SteadyState:
     def x(self) -> Tensor:
         """The x of `point`."""
         return self.flat.x(self.point)
-
-    @property
-    def is_analysed(self) -> bool:
-        """Whether a linearisation was sought."""
-        return self.linearisation is not None or self.found is not None
-
-    @property
-    def dynamics(self) -> Dynamics:
-        """The round as it is simulated."""
-        return self.simulated[0] if self.simulated else self.flat.dynamics
-
-    @property
-    def profile(self) -> Profile:
-        """Its size."""
-        return self.simulated[1] if self.simulated else self.flat.profile
 
     @property
     def start(self) -> Tensor:
@@ -97,6 +83,51 @@ class SteadyState:
         return self.round_off + self.problem.optimum.error + EPS * self.spread * steps
 
 
+@dataclass(frozen=True)
+class Setup(SteadyState):
+    """A steady state that a run can rely on: `Deterministic`, `Linearised` or `Piloted`.
+
+    Attributes:
+        dynamics: The round as it is simulated, which may be on the drawn clients alone.
+        control: The control variate for the chains' averages.
+        reason: Why no more analysis is used, as a clause.
+        transient: The rounds that chains take to arrive, before the usual burn-in begins.
+    """
+
+    dynamics: Dynamics
+    control: Control
+    reason: str
+    transient: int
+
+    @property
+    def profile(self) -> Profile:
+        """The size of a round together with its control."""
+        return self.control.sized(self.dynamics.profile)
+
+
+@dataclass(frozen=True)
+class Deterministic(Setup):
+    """Nothing random moves the state, which comes to rest at `point`."""
+
+
+@dataclass(frozen=True)
+class Linearised(Setup):
+    """The chains stay where the linearisation holds, so it gives their mixing time."""
+
+    found: Linearisation
+
+
+@dataclass(frozen=True)
+class Piloted(Setup):
+    """Pilot chains gave the mixing time.
+
+    Attributes:
+        unsettled: What showed that they had not settled, if the caller overruled them.
+    """
+
+    unsettled: Unsettled | None = None
+
+
 def find_steady_state(problem: Problem, second_moment: bool = True) -> SteadyState:
     """Linearise `problem`, or guess. No chain is run, and nothing is refused."""
     return analysed(FlatRound(problem), second_moment)
@@ -105,33 +136,27 @@ def find_steady_state(problem: Problem, second_moment: bool = True) -> SteadySta
 @torch.no_grad()
 def analysed(flat: FlatRound, second_moment: bool = True) -> SteadyState:
     """Do `find_steady_state` for a round that is at hand."""
-    federation = flat.problem.federation
     if flat.sampled and flat.cost.numbers > _LARGEST_MEAN_ROUND:
-        return guessed(flat, "there are too many ways to draw the clients")
-    outcome = linearise(flat, federation.start, second_moment)
-    if not isinstance(outcome, Linearisation):
-        return guessed(flat, outcome.reason, outcome)
-    time = outcome.mixing_time
-    spread = one_round_spread(flat, outcome.point) * math.sqrt(1 + time / 2)
-    return SteadyState(flat, outcome.point, time, spread, outcome.round_off, outcome)
+        return guessed(flat, Skipped("there are too many ways to draw the clients"))
+    found = linearise(flat, flat.problem.federation.start, second_moment)
+    if not isinstance(found, Linearisation):
+        return guessed(flat, found)
+    spread = expected_spread(flat, found.point, found.mixing_time)
+    return SteadyState(flat, found.point, found.mixing_time, spread, found.round_off, found)
 
 
 @torch.no_grad()
-def guessed(flat: FlatRound, obstacle: str, found: Obstacle | None = None) -> SteadyState:
+def guessed(flat: FlatRound, found: Obstacle | Skipped) -> SteadyState:
     """Return what plain local steps would do, about the optimum."""
-    problem, steps = flat.problem, flat.problem.federation.local_steps
+    problem, point, steps = flat.problem, flat.origin, flat.problem.federation.local_steps
     time = max(1 / (problem.step_size * steps * problem.optimum.smallest_curvature), 1.0)
-    spread = one_round_spread(flat, flat.origin) * math.sqrt(1 + time / 2)
-    return SteadyState(
-        flat,
-        flat.origin,
-        time,
-        spread,
-        summed_round_off(flat, flat.origin, time),
-        None,
-        obstacle,
-        found,
-    )
+    spread, round_off = expected_spread(flat, point, time), summed_round_off(flat, point, time)
+    return SteadyState(flat, point, time, spread, round_off, found)
+
+
+def expected_spread(flat: FlatRound, point: Tensor, mixing_time: float) -> float:
+    """Return the spread that x gathers before the noise is forgotten."""
+    return one_round_spread(flat, point) * math.sqrt(1 + mixing_time / 2)
 
 
 def summed_round_off(flat: FlatRound, point: Tensor, mixing_time: float) -> float:

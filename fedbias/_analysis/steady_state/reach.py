@@ -31,8 +31,8 @@ def is_far_from_linear(steady: SteadyState) -> bool:
     noise = flat.sample_noise(2 if flat.cost.numbers > _COSTLY else _DRAWS, Probe.MISFIT)
     linear = found.derivative.noise(noise)[:, : flat.dim]
     real = (flat(point.expand(len(noise), -1), noise) - flat.single(point))[:, : flat.dim]
-    blur = flat.round_off(point) * math.sqrt(real.numel()) / _MISFIT
-    return not (real - linear).norm() <= _MISFIT * linear.norm() + blur
+    round_off = flat.round_off(point) * math.sqrt(real.numel()) / _MISFIT
+    return not (real - linear).norm() <= _MISFIT * linear.norm() + round_off
 
 
 @torch.no_grad()

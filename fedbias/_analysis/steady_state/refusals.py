@@ -1,14 +1,16 @@
 """The errors for iterates that have no stationary law, or none within reach."""
 
-import contextlib
 import math
 
 from fedbias._analysis.linearise.outcome import Unstable
-from fedbias._analysis.pilots.pilot import Exploded, Unsettled
+from fedbias._analysis.pilots.pilot import Unsettled
 from fedbias._base.errors import DivergenceError, FedbiasError, NotSmoothError, SettingError
+from fedbias._engine.runner import RunawayError
 from fedbias._model.problem import Problem, cautious_step_size, rounded_down
 
 from .outcomes import SteadyState, find_steady_state
+
+ASTRAY = Unstable("from this start the noise-free path does not approach the fixed point")
 
 _ATTEMPTS, _SMALLER = 6, 3  # step sizes that are tried, and the factor between them
 _BOLD = 4  # times the cautious step size, which is the first of them at most
@@ -24,37 +26,42 @@ def diverged(problem: Problem, reason: str, advice: str = "") -> DivergenceError
     )
 
 
-def exploded(steady: SteadyState, verdict: Exploded) -> DivergenceError:
+def exploded(steady: SteadyState, error: RunawayError) -> DivergenceError:
     """Word the error for pilot chains that ran away."""
-    problem, rounds = steady.problem, f"by round {verdict.rounds:,}"
+    problem, rounds = steady.problem, f"by round {error.rounds:,}"
     if steady.linearisation is not None:
         if problem.federation.start is not None:
             reason = f"from this start a chain ran away {rounds}"
             return diverged(problem, reason, _NEARER)
-        return escaped(problem, verdict.rounds)
+        return escaped(error)
     if isinstance(steady.found, Unstable):
         reason = f"{steady.obstacle}, and a chain ran away {rounds}"
         return diverged(problem, reason, _advice(steady))
     return diverged(problem, f"a chain ran away {rounds}")
 
 
-def escaped(problem: Problem, rounds: int) -> DivergenceError:
+def escaped(error: RunawayError) -> DivergenceError:
     """Word the error for a chain that left the basin of a stable fixed point."""
-    reason = f"the noise drove a chain out of the stable region by round {rounds:,}"
-    return diverged(problem, reason, f"try step_size={problem.step_size / 4:.2g} or less")
+    return DivergenceError(
+        f"The iterates diverge at step_size={error.step_size:g}: the noise drove a chain out of "
+        f"the stable region by round {error.rounds:,}; try step_size={error.step_size / 4:.2g} or "
+        "less."
+    )
 
 
-def unsettled(steady: SteadyState, verdict: Unsettled, is_random: bool) -> FedbiasError:
+def unsettled(
+    steady: SteadyState, obstacle: str, verdict: Unsettled, is_random: bool
+) -> FedbiasError:
     """Word the error for pilot chains that stayed finite, and did not settle."""
     problem, unstable = steady.problem, in_doubt(steady)
     symptom = f"{verdict.symptom} after {verdict.rounds:,} rounds"
-    lead = f"The iterates do not settle at step_size={problem.step_size:g}: {steady.obstacle}"
+    lead = f"The iterates do not settle at step_size={problem.step_size:g}: {obstacle}"
     if not is_random:
         if unstable:
             reason = "and there is no noise to average over"
             return DivergenceError(f"{lead}, {reason}; {_advice(steady)}.")
         return NotSmoothError(
-            f"There is no noise to average over, {steady.obstacle}, and {symptom}; "
+            f"There is no noise to average over, {obstacle}, and {symptom}; "
             "fedbias.trajectory shows the path."
         )
     if unstable and (math.isinf(verdict.mixing_time) or overshoots(problem)):
@@ -93,15 +100,14 @@ def smaller_stable(problem: Problem) -> SteadyState | None:
     """Return the steady state at a smaller step size at which nothing is in doubt, if any."""
     first = min(problem.step_size / 2, _BOLD * cautious_step_size(problem.federation))
     for attempt in range(_ATTEMPTS):
-        with contextlib.suppress(FedbiasError):  # a step size that is refused is no remedy
-            steady = find_steady_state(problem.at(rounded_down(first / _SMALLER**attempt)))
-            if not in_doubt(steady):
-                return steady
+        steady = find_steady_state(problem.at(rounded_down(first / _SMALLER**attempt)))
+        if not in_doubt(steady):
+            return steady
     return None
 
 
 def _advice(steady: SteadyState) -> str:
-    return _NEARER if steady.approach is None else _stable_step(steady.problem)
+    return _NEARER if steady.found is ASTRAY else _stable_step(steady.problem)
 
 
 def _stable_step(problem: Problem) -> str:

@@ -1,4 +1,4 @@
-"""Climbing to the highest rung that is valid, and that costs less than it saves.
+"""Setting a run up with the most analysis that is valid, and that costs less than it saves.
 
 A noise-free round can be unstable or have no derivative while the noisy one is stationary. So
 where analysis fails, pilot chains decide, and only they can show that the iterates diverge.
@@ -7,34 +7,43 @@ where analysis fails, pilot chains decide, and only they can show that the itera
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from fedbias._analysis.linearise.linearise import expected_work
-from fedbias._analysis.linearise.outcome import Unresolved, Unstable
+from fedbias._analysis.linearise.outcome import Linearisation, Unresolved, Unstable
 from fedbias._analysis.pilots import fitting
 from fedbias._analysis.pilots.covariates import OperatingPoint
 from fedbias._analysis.pilots.forgetting import SNAPSHOTS
-from fedbias._analysis.pilots.pilot import (
-    SETTLED,
-    Exploded,
-    Pilot,
-    Settled,
-    Still,
-    Unsettled,
-    pilot_chains,
-)
+from fedbias._analysis.pilots.pilot import SETTLED, Pilot, Settled, Still, Unsettled, pilot_chains
 from fedbias._base.progress import Progress
 from fedbias._base.random.probes import Probe
 from fedbias._contracts.algorithm import State
+from fedbias._engine.runner import RunawayError
 from fedbias._model.problem import Problem
 from fedbias._model.round.cohort import cheapest
+from fedbias._model.round.cost import count_cost
+from fedbias._model.round.dynamics import Dynamics
 from fedbias._model.round.flat import FlatRound
 from fedbias._model.round.inputs import at
 
 from . import refusals
 from .chance import one_round_spread
-from .outcomes import SteadyState, analysed, find_steady_state, guessed, summed_round_off
+from .controls import Control, FittedControl, LinearControl
+from .outcomes import (
+    Deterministic,
+    Linearised,
+    Piloted,
+    Setup,
+    Skipped,
+    SteadyState,
+    analysed,
+    expected_spread,
+    find_steady_state,
+    guessed,
+    summed_round_off,
+)
 from .reach import approach, is_far_from_linear, is_held_by_its_bend, variance_explodes
 
 _NOISE_CHECK_WORK = 2e6  # spent on testing what a noise model declares
@@ -51,7 +60,7 @@ _PILOT_SECONDS, _PILOT_WORK, _PILOT_TIMES, _PILOT_ROUNDS = 60.0, 5e11, 4 * SETTL
 
 @dataclass(frozen=True)
 class Needs:
-    """What a run asks of its steady state.
+    """What a run asks of its set-up.
 
     Attributes:
         burn_in: The caller's, which limits the pilot and overrules its verdict.
@@ -77,58 +86,26 @@ def stable_steady_state(problem: Problem, derived: bool = False) -> SteadyState:
     steady = _checked(find_steady_state(problem), derived)
     if not refusals.in_doubt(steady):
         return steady
-    return _judged(_with_simulation(steady, Needs()), Needs())[0]
+    return _Builder(steady.flat, Needs()).piloted(steady, steady.obstacle)[0]
 
 
 @torch.no_grad()
-def steady_state_for_run(problem: Problem, derived: bool, needs: Needs) -> SteadyState:
-    """Return `stable_steady_state`, with all that a run can use, and without what would not pay."""
-    flat = FlatRound(problem)
-    steady = _with_simulation(guessed(flat, "a linearisation would cost more than it saves"), needs)
-    if needs.analysis or _analysis_pays(steady):
-        steady = dataclasses.replace(analysed(flat), simulated=steady.simulated)
-    steady = _checked(steady, derived)
-    if steady.flat is not flat:
-        steady = _with_simulation(steady, needs)
-    if steady.linearisation is not None and problem.federation.start is not None:
-        steady = _from_start(steady)
-    if steady.linearisation is None:
-        return _fitted(*_judged(steady, needs))
-    if not steady.spread or (needs.analysis and not steady.dynamics.events):
-        return steady
-    far = is_far_from_linear(steady) or is_held_by_its_bend(steady)
-    if not (far or steady.dynamics.events) or _regressors(steady) is None:
-        return steady
-    if far:
-        obstacle = "the noise takes the round far from its linearisation"
-        return _fitted(*_judged(dataclasses.replace(steady, obstacle=obstacle), needs))
-    with Progress(needs.progress) as progress:
-        rounds = _GATHERED * steady.mixing_time
-        if rounds > _longest(steady, needs):
-            return steady
-        pool = _pilot(steady, needs, progress, steady.point).gather(math.ceil(rounds))
-    if isinstance(pool, Exploded):
-        raise refusals.escaped(problem, pool.rounds)
-    return _fitted(steady, pool)
-
-
-def _from_start(steady: SteadyState) -> SteadyState:
-    """Allow for the way from a given start; if it leads elsewhere, the fixed point is no guide."""
-    if (rounds := approach(steady)) is not None:
-        return dataclasses.replace(steady, approach=rounds)
-    found = Unstable("from this start the noise-free path does not approach the fixed point")
-    stray = guessed(steady.flat, found.reason, found)
-    return dataclasses.replace(stray, approach=None, simulated=steady.simulated)
+def set_up(problem: Problem, derived: bool, needs: Needs) -> Setup:
+    """Return `stable_steady_state`, with all that a run can use, and none that would not pay."""
+    builder = _Builder(FlatRound(problem), needs)
+    steady = _checked(builder.analysed_if_it_pays(), derived)
+    if steady.flat is not builder.flat:
+        builder = _Builder(steady.flat, needs)
+    return builder.set_up(steady)
 
 
 def _checked(steady: SteadyState, derived: bool) -> SteadyState:
     """Refuse what needs no pilot to be refused, or move to a step size that is in no doubt."""
-    problem, found = steady.problem, steady.found
+    problem = steady.problem
     reach = problem.step_size * problem.federation.local_steps * problem.optimum.smallest_curvature
     if derived and refusals.in_doubt(steady):
         steady = refusals.smaller_stable(problem) or steady
-        problem, found = steady.problem, steady.found
-    flat = steady.flat
+    flat, problem, found = steady.flat, steady.problem, steady.found
     slow = reach < _UNSEEN_PULL and not refusals.overshoots(problem)
     if slow and isinstance(found, Unstable | Unresolved):
         raise refusals.ill_conditioned(problem)
@@ -145,128 +122,164 @@ def _holds_with_noise(flat: FlatRound, found: Unstable) -> bool:
     return variance_explodes(flat, found.stable_mean)
 
 
-def _with_simulation(steady: SteadyState, needs: Needs) -> SteadyState:
-    if needs.all_clients:
-        return steady
-    flat = steady.flat
-    return dataclasses.replace(
-        steady, simulated=(d := cheapest(flat.dynamics, steady.x), d.profile)
-    )
+class _Builder:
+    """Sets up a run of the round `flat`."""
 
+    def __init__(self, flat: FlatRound, needs: Needs) -> None:
+        self.flat, self._needs, x = flat, needs, flat.problem.optimum.point
+        self._dynamics: Dynamics = (
+            flat.dynamics if needs.all_clients else cheapest(flat.dynamics, x)
+        )
 
-def _analysis_pays(guess: SteadyState) -> bool:
-    """Say whether a linearisation is cheaper than a pilot, or gives what a pilot cannot."""
-    cost, chains = guess.profile.cost, pilot_chains(guess.profile)
-    pilot = 2 * SETTLED * max(guess.mixing_time, _slowest_client(guess)) * cost.work(chains)
-    analysis = expected_work(guess.flat) * guess.flat.profile.cost.work(1)
-    if not guess.spread or analysis <= max(pilot, _FREE_ANALYSIS):
-        return True
-    return guess.dynamics is guess.flat.dynamics and _regressors(guess) is None
+    def analysed_if_it_pays(self) -> SteadyState:
+        """Linearise if that is cheaper than a pilot, or gives what a pilot cannot; else guess."""
+        flat, profile = self.flat, self._dynamics.profile
+        analysis = expected_work(flat) * flat.profile.cost.work(1)
+        if self._needs.analysis or analysis <= _FREE_ANALYSIS:
+            return analysed(flat)
+        guess = guessed(flat, Skipped("a linearisation would cost more than it saves"))
+        rounds = 2 * SETTLED * max(guess.mixing_time, self._slowest_client())
+        if not guess.spread or analysis <= rounds * profile.cost.work(pilot_chains(profile)):
+            return analysed(flat)
+        unfit = self._dynamics is flat.dynamics and self._regressors(guess) is None
+        return analysed(flat) if unfit else guess
 
+    def set_up(self, steady: SteadyState) -> Setup:
+        """Rely on the linearisation where it holds, and on pilot chains elsewhere."""
+        transient: int | None = 0
+        if steady.linearisation is not None and steady.problem.federation.start is not None:
+            transient = approach(steady)
+        if transient is None:  # the start leads elsewhere, so the fixed point is no guide
+            steady, transient = guessed(self.flat, refusals.ASTRAY), 0
+        if steady.linearisation is None:
+            return self._fitted(*self.piloted(steady, steady.obstacle))
+        events = bool(self._dynamics.events)
+        reason = "a prediction is poor or dear here, or the estimator needs none"
+        reason = "the round has events, such as sampled clients" if events else reason
+        setup = self._outcome(Linearised, steady, reason, transient)
+        if not steady.spread or (self._needs.analysis and not events):
+            return setup
+        far = is_far_from_linear(steady) or is_held_by_its_bend(steady)
+        if not (far or events) or self._regressors(steady) is None:
+            return setup
+        if far:
+            reason = "the noise takes the round far from its linearisation"
+            return self._fitted(*self.piloted(steady, reason))
+        if (rounds := _GATHERED * steady.mixing_time) > self._longest(steady):
+            return setup
+        try:
+            with Progress(self._needs.progress) as progress:
+                pool = self._pilot(steady.point, progress).gather(math.ceil(rounds))
+        except RunawayError as error:
+            raise refusals.escaped(error) from None
+        return self._fitted(setup, pool)
 
-@torch.no_grad()
-def _judged(steady: SteadyState, needs: Needs) -> tuple[SteadyState, list[State]]:
-    """Let pilot chains judge the steady state, and return their stationary states too."""
-    flat, start = steady.flat, steady.start
-    if not steady.spread:
-        start = start.clone()
-        start[: flat.dim] += _KICK * flat.length(start) * flat.random(1, Probe.PILOT)[0, : flat.dim]
-    with Progress(needs.progress) as progress:
-        pilot = _pilot(steady, needs, progress, start)
-        limits = _longest(steady, needs), _slowest_client(steady), steady.mixing_time
-        verdict = pilot.judge(*limits, refusals.in_doubt(steady))
-    if isinstance(verdict, Exploded):
-        raise refusals.exploded(steady, verdict)
-    if isinstance(verdict, Still):
-        return _at_rest(steady, verdict), []
-    # Round-off can set chaotic chains apart, but they are not independent.
-    last = flat.pack(steady.dynamics.whole(verdict.pool[-1]))[0]
-    is_random = bool(steady.spread or one_round_spread(flat, last))
-    if isinstance(verdict, Settled):
-        if is_random:
-            return _amid(steady, verdict.pool, verdict.mixing_time, verdict.arrival), verdict.pool
-        verdict = Unsettled(2 * verdict.arrival, "x had not come to rest", math.inf, verdict.pool)
-    if needs.burn_in is None or not is_random:
-        raise refusals.unsettled(steady, verdict, is_random)
-    guess = steady.mixing_time if math.isinf(verdict.mixing_time) else verdict.mixing_time
-    steady = dataclasses.replace(steady, unsettled=dataclasses.replace(verdict, pool=[]))
-    return _amid(steady, verdict.pool, max(verdict.rounds / SETTLED, guess), 0), []
+    @torch.no_grad()
+    def piloted(self, steady: SteadyState, reason: str) -> tuple[Setup, list[State]]:
+        """Let pilot chains judge the steady state, and return their stationary states too."""
+        flat, start = self.flat, steady.start
+        if not steady.spread:
+            start, kick = start.clone(), flat.random(1, Probe.PILOT)[0, : flat.dim]
+            start[: flat.dim] += _KICK * flat.length(start) * kick
+        limits = self._longest(steady), self._slowest_client(), steady.mixing_time
+        try:
+            with Progress(self._needs.progress) as progress:
+                verdict = self._pilot(start, progress).judge(*limits, refusals.in_doubt(steady))
+        except RunawayError as error:
+            raise refusals.exploded(steady, error) from None
+        if isinstance(verdict, Still):
+            return self._at_rest(steady, reason, verdict), []
+        # Round-off can set chaotic chains apart, but they are not independent.
+        last = flat.pack(self._dynamics.whole(verdict.pool[-1]))[0]
+        is_random = bool(steady.spread or one_round_spread(flat, last))
+        if isinstance(verdict, Settled):
+            if is_random:
+                steady = self._amid(steady, verdict.pool, verdict.mixing_time)
+                return self._outcome(Piloted, steady, reason, verdict.arrival), verdict.pool
+            verdict = Unsettled(2 * verdict.arrival, "x had not come to rest", math.inf, [])
+        if self._needs.burn_in is None or not is_random:
+            raise refusals.unsettled(steady, reason, verdict, is_random)
+        guess = steady.mixing_time if math.isinf(verdict.mixing_time) else verdict.mixing_time
+        steady = self._amid(steady, verdict.pool, max(verdict.rounds / SETTLED, guess))
+        overruled = dataclasses.replace(verdict, pool=[])
+        return self._outcome(Piloted, steady, reason, 0, unsettled=overruled), []
 
+    def _outcome(
+        self, kind: type[Setup], steady: SteadyState, reason: str, transient: int, **own: Any
+    ) -> Setup:
+        """Return `steady` as a set-up of that `kind`, unless nothing is random."""
+        found, control = steady.found, Control()
+        # The derivative acts on every client's noise, which a cohort does not draw.
+        if isinstance(found, Linearisation) and self._dynamics is self.flat.dynamics:
+            control = LinearControl(self.flat, found)
+        if not steady.spread:
+            kind, reason = Deterministic, "nothing is random"
+        return kind(
+            **vars(steady),
+            dynamics=self._dynamics,
+            control=control,
+            reason=reason,
+            transient=transient,
+            **own,
+        )
 
-def _amid(steady: SteadyState, pool: list[State], mixing_time: float, arrival: int) -> SteadyState:
-    """Return the steady state that the states of pilot chains show."""
-    flat, x = steady.flat, torch.stack([state["x"] for state in pool])
-    spread = float(x.std(1).mean(0).max()) or steady.spread or flat.units["x"]
-    steady = dataclasses.replace(
-        steady, mixing_time=mixing_time, spread=spread, approach=0, arrival=arrival
-    )
-    if steady.linearisation is not None:
-        return steady
-    point = flat.pack(steady.dynamics.whole(pool[-1]))[0]
-    point[: flat.dim] = x.mean((0, 1)) / flat.x_scale
-    round_off = summed_round_off(flat, point, mixing_time)
-    return dataclasses.replace(steady, point=point, round_off=round_off)
+    def _amid(self, steady: SteadyState, pool: list[State], mixing_time: float) -> SteadyState:
+        """Return the steady state that the states of pilot chains show."""
+        flat, x = self.flat, torch.stack([state["x"] for state in pool])
+        spread = float(x.std(1).mean(0).max()) or steady.spread or float(flat.x_scale.max())
+        steady = dataclasses.replace(steady, mixing_time=mixing_time, spread=spread)
+        if steady.linearisation is not None:
+            return steady
+        point = flat.pack(self._dynamics.whole(pool[-1]))[0]
+        point[: flat.dim] = x.mean((0, 1)) / flat.x_scale
+        round_off = summed_round_off(flat, point, mixing_time)
+        return dataclasses.replace(steady, point=point, round_off=round_off)
 
+    def _at_rest(self, steady: SteadyState, reason: str, verdict: Still) -> Setup:
+        """Return the set-up for chains that have stopped, though chance may yet move them."""
+        if steady.linearisation is not None:
+            return self._outcome(Linearised, steady, reason, verdict.rounds // 2)
+        flat, point, time = self.flat, verdict.point, verdict.rounds / SETTLED
+        round_off = summed_round_off(flat, point, verdict.rounds)
+        round_off += verdict.resolution * float(flat.x_scale.max())
+        spread = expected_spread(flat, point, time)
+        rest = SteadyState(flat, point, time, spread, round_off, steady.found)
+        return self._outcome(Piloted, rest, reason, verdict.rounds // 2)
 
-def _at_rest(steady: SteadyState, verdict: Still) -> SteadyState:
-    """Return the steady state of chains that have stopped, though chance may yet move them."""
-    if steady.linearisation is not None:
-        return steady
-    flat, point, time = steady.flat, verdict.point, verdict.rounds / SETTLED
-    return dataclasses.replace(
-        steady,
-        point=point,
-        mixing_time=time,
-        spread=one_round_spread(flat, point) * math.sqrt(1 + time / 2),
-        round_off=summed_round_off(flat, point, verdict.rounds) + verdict.blur * flat.units["x"],
-        arrival=verdict.rounds // 2,
-    )
+    def _pilot(self, start: torch.Tensor, progress: Progress) -> Pilot:
+        return Pilot(self.flat, self._dynamics, start, self._needs.compile, progress)
 
+    def _longest(self, steady: SteadyState) -> float:
+        """Return the rounds that a pilot may take."""
+        cost, chains = self._dynamics.profile.cost, pilot_chains(self._dynamics.profile)
+        seconds, affordable = cost.seconds(chains), _PILOT_WORK / cost.work(chains)
+        slow = max(_PILOT_TIMES * max(steady.mixing_time, self._slowest_client()), _PILOT_ROUNDS)
+        slow = slow if slow <= affordable else min(_PILOT_ROUNDS, affordable)
+        longest = max(_PILOT_SECONDS / seconds, slow)
+        if refusals.in_doubt(steady) and refusals.overshoots(steady.problem):
+            longest = _BRIEF_SECONDS / seconds
+        if self._needs.burn_in is None:
+            return longest
+        return min(longest, max(_BURN_INS * self._needs.burn_in, _UNNOTICED_SECONDS / seconds))
 
-def _pilot(steady: SteadyState, needs: Needs, progress: Progress, start: torch.Tensor) -> Pilot:
-    return Pilot(steady.flat, steady.dynamics, steady.profile, start, needs.compile, progress)
+    def _slowest_client(self) -> float:
+        """Return the rounds between the rarest client's turns, if clients have a state."""
+        counts = self.flat.dynamics.expected_counts()
+        return 1 / float(counts[counts > 0].min()) if self.flat.dynamics.client_entries else 0.0
 
+    def _regressors(self, steady: SteadyState) -> fitting.Regressors | None:
+        flat, profile = self.flat, self._dynamics.profile
+        states = pilot_chains(profile) * min(SNAPSHOTS, Pilot.kept(flat, profile))
+        if not fitting.may_fit(flat.dim, states):
+            return None
+        return fitting.affordable(OperatingPoint(self._dynamics, flat.dynamics, steady.x), states)
 
-def _longest(steady: SteadyState, needs: Needs) -> float:
-    """Return the rounds that a pilot may take."""
-    cost, chains = steady.profile.cost, pilot_chains(steady.profile)
-    slow = max(_PILOT_TIMES * max(steady.mixing_time, _slowest_client(steady)), _PILOT_ROUNDS)
-    slow = (
-        slow
-        if slow * cost.work(chains) <= _PILOT_WORK
-        else min(_PILOT_ROUNDS, _PILOT_WORK / cost.work(chains))
-    )
-    longest = max(_PILOT_SECONDS / cost.seconds(chains), slow)
-    if refusals.in_doubt(steady) and refusals.overshoots(steady.problem):
-        longest = _BRIEF_SECONDS / cost.seconds(chains)
-    if needs.burn_in is None:
-        return longest
-    return min(longest, max(_BURN_INS * needs.burn_in, _UNNOTICED_SECONDS / cost.seconds(chains)))
-
-
-def _slowest_client(steady: SteadyState) -> float:
-    """Return the rounds between the rarest client's turns, if clients have a state."""
-    counts, has_rows = steady.flat.dynamics.expected_counts(), steady.flat.dynamics.client_entries
-    return 1 / float(counts[counts > 0].min()) if has_rows else 0.0
-
-
-def _regressors(steady: SteadyState) -> tuple[OperatingPoint, fitting.Regressors] | None:
-    flat, profile = steady.flat, steady.profile
-    states = pilot_chains(profile) * min(SNAPSHOTS, Pilot.kept(flat, profile))
-    if not fitting.may_fit(flat.dim, states):
-        return None
-    near = OperatingPoint(steady.dynamics, flat.dynamics, steady.x)
-    found = fitting.affordable(near, profile, states)
-    return None if found is None else (near, found)
-
-
-def _fitted(steady: SteadyState, pool: list[State]) -> SteadyState:
-    """Return the steady state with a response fitted on `pool`, if one can be."""
-    if not pool or (found := _regressors(steady)) is None:
-        return steady
-    dynamics, profile = steady.dynamics, steady.profile
-    if (fitted := fitting.fit(*found, profile, pool, steady.mixing_time)) is None:
-        return steady
-    inputs = at(dynamics.probe(Probe.FIT, 1), 0)
-    profile = fitting.with_control(profile, fitted, dynamics.init(steady.x), inputs)
-    return dataclasses.replace(steady, fitted=fitted, simulated=(dynamics, profile))
+    def _fitted(self, setup: Setup, pool: list[State]) -> Setup:
+        """Return the set-up with a response fitted on `pool`, if one can be."""
+        if not pool or (regressors := self._regressors(setup)) is None:
+            return setup
+        if (fitted := fitting.fit(regressors, pool, setup.mixing_time)) is None:
+            return setup
+        state, inputs = self._dynamics.init(setup.x), at(self._dynamics.probe(Probe.FIT, 1), 0)
+        cost = count_cost(lambda: fitted.control(state, inputs), setup.profile.cost.batched)
+        return dataclasses.replace(setup, control=FittedControl(fitted, cost, setup.control))

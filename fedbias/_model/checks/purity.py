@@ -19,9 +19,9 @@ _SUMS = re.compile("_add|index_put|sum|mean|mm|mv|dot|conv|embedding")  # in an 
 _ASIDE = 0.1  # of 1 + |x|: how far the clients are moved from x and from each other
 
 
-def check_objective(objective: Objective, x: Tensor) -> None:
+def check_objective(objective: Objective, x: Tensor, clients: int) -> None:
     """Check the gradients' shape and purity, and that row c depends on client c alone."""
-    name, rows = type(objective).__name__, objective.clients or 2
+    name, rows = type(objective).__name__, objective.clients or max(clients, 2)
     try:
         alike = _checked_call(objective, x.repeat(rows, 1), objective)
     except PluginError as error:
@@ -47,9 +47,7 @@ def check_objective(objective: Objective, x: Tensor) -> None:
                 f"{name}.forward mixes its clients: row c of the result must depend on row c of "
                 "theta alone, so reduce and multiply over the last axis."
             )
-    if objective.clients is None and differ(
-        alike[0], alike[1], lambda: gradients(x.repeat(rows, 1))
-    ):
+    if objective.clients is None and differ(alike, alike[:1], lambda: gradients(x.repeat(rows, 1))):
         raise PluginError(f"{name}'s clients differ, so it must declare how many there are.")
 
 

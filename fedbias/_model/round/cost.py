@@ -23,6 +23,10 @@ class Cost:
     widest: int  # written by the largest one
     batched: bool  # whether chains can share an operation
 
+    def __add__(self, other: "Cost") -> "Cost":
+        sums = self.operations + other.operations, self.numbers + other.numbers
+        return Cost(*sums, max(self.widest, other.widest), self.batched and other.batched)
+
     def work(self, chains: int) -> float:
         """Return the work of one round of `chains` chains; 1e9 takes about a second, eagerly."""
         calls = _CALL * self.operations * (1 if self.batched else 4 * chains)

@@ -55,9 +55,11 @@ class Dynamics:
         participants: That of who takes part, or None if all do.
         vmap_obstacle: Why `torch.vmap` cannot follow the plugins, or "".
         profile: Its size.
+        scale: A size that x may well reach: 1, or more if it or a round's move is larger.
     """
 
     profile: Profile
+    scale: float
 
     def __init__(self, federation: Federation, step_size: float, halves: bool = False) -> None:
         self.federation, self.step_size, self.halves = federation, step_size, halves

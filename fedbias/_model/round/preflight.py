@@ -41,6 +41,10 @@ def prepare(federation: Federation, step_size: float, x: Tensor) -> Dynamics:
                 v.nbytes * (_EVENT_COPIES if k in dynamics.events else 1) for k, v in drawn.items()
             ),
         )
+    theta = x.expand(federation.clients, -1)
+    gradients = federation.sampler.smooth(theta, x.new_ones(federation.sampler.shape(len(theta))))
+    move = step_size * federation.local_steps * float(gradients.nan_to_num(0, 0, 0).abs().max())
+    dynamics.scale = max(1.0, float(x.abs().max()), move)
     return dynamics
 
 

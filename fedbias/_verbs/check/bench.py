@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fedbias._analysis.steady_state.rungs import stable_steady_state
+from fedbias._analysis.steady_state.rungs import Needs, set_up
 from fedbias._base.errors import FedbiasError
 from fedbias._base.random.probes import Probe
 from fedbias._base.random.stream import Stream
@@ -100,7 +100,9 @@ class Bench:
         """A short run with the plugin as its estimator."""
         problem = self.problem()
         settings = RunSettings(estimator=self.plugin, chains=64, rounds=400, compile=False)
-        target = Target([Level(stable_steady_state(problem))], np.ones(1), np.zeros(DIM))
+        target = Target(
+            [Level(set_up(problem, False, Needs(analysis=True)))], np.ones(1), np.zeros(DIM)
+        )
         measurement = Measurement(target, read_request(settings, problem.federation), None)
         measurement.run()
         return measurement.spans()[0]

@@ -119,7 +119,7 @@ def _piecewise_derivatives(flat: FlatRound, points: Tensor) -> None:
 def _compiled(bench: Bench) -> object:
     flat = bench.flat
     state = flat.unpack(visited(flat, CHAINS)[None])
-    stepper = Stepper(flat.dynamics, flat.profile, flat.problem.optimum.point)
+    stepper = Stepper(flat.dynamics)
     outcome = stepper.compile(state, flat.dynamics.draw_block(0, 0, (2, CHAINS)), patient=True)
     if not isinstance(outcome, Failed):
         return None

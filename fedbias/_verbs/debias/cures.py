@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedbias._analysis.steady_state.rungs import Needs, steady_state_for_run
+from fedbias._analysis.steady_state.rungs import Needs, set_up
 from fedbias._base.errors import DivergenceError
 from fedbias._base.validate import Array
 from fedbias._model.halves import Halved
@@ -93,7 +93,7 @@ class Ladder:
             problem = dataclasses.replace(problem, federation=problem.federation.on_half(half))
         try:
             problem = problem.at(problem.step_size * self.ratio**power)
-            return Level(steady_state_for_run(problem, False, self._needs))
+            return Level(set_up(problem, False, self._needs))
         except DivergenceError as error:
             if half is None:
                 return DivergenceError(

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from fedbias._analysis.predict.validity import warn_if_poor
-from fedbias._analysis.steady_state.rungs import steady_state_for_run
+from fedbias._analysis.steady_state.rungs import set_up
 from fedbias._base import validate
 from fedbias._base.errors import Interrupted, SettingError
 from fedbias._base.settings import DebiasSettings, takes
@@ -19,7 +19,7 @@ from fedbias._verbs.measure.level import Level
 from fedbias._verbs.measure.measurement import Target
 from fedbias._verbs.measure.report import measure
 from fedbias._verbs.measure.request import Request, read_request
-from fedbias._verbs.measure.run import first_steady_state
+from fedbias._verbs.measure.run import first_setup
 from fedbias._verbs.series.richardson import check_orders
 
 from .cures import Cure, Ladder, Orders
@@ -147,9 +147,7 @@ def _chosen(
         return ladder, choice._replace(reason=f"{choice.reason} {obstacle}")
     if not choice.cure.jackknife:  # on its own noise, it is the run that asking for it gives
         problem = dataclasses.replace(ladder.plain.steady.problem, federation=federation)
-        ladder = Ladder(
-            Level(steady_state_for_run(problem, False, request.needs())), ratio, request.needs()
-        )
+        ladder = Ladder(Level(set_up(problem, False, request.needs())), ratio, request.needs())
     return ladder, choice
 
 
@@ -160,7 +158,7 @@ def _ladder(
         if obstacle := _obstacle_to_halves(federation):
             raise SettingError(f"{obstacle} method='richardson' extrapolates without halves.")
         federation = federation.on_half(None)
-    plain = Level(first_steady_state(federation, settings, store))
+    plain = Level(first_setup(federation, settings, store))
     needs = read_request(settings, federation).needs()
     return Ladder(plain, read_correction(settings)[2], needs)
 

@@ -1,23 +1,34 @@
 """Many independent runs from one start, of which only the sums over open tails are kept."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from fedbias._base import memory
-from fedbias._base.errors import DivergenceError
-from fedbias._engine.fusion import Compiler
-from fedbias._engine.stepper import Stepper, block_length
+from fedbias._contracts.algorithm import State
+from fedbias._contracts.round import Step
+from fedbias._engine.fusion import Compiler, Sums
+from fedbias._engine.runner import Chains, Runner, Stretch
+from fedbias._engine.stepper import Stepper, Summands, block_length
 from fedbias._model.problem import Problem
 from fedbias._model.round.cohort import cheapest
 from fedbias._model.round.preflight import prepare
 
 from .request import Correction, Length
 
-_BLOWN_UP = 1e6  # times the problem's own scale: an error that no stable method passes through
 _HELD = 20  # arrays of a round's widest size, at once, by each chain
+
+
+class _Offset(Summands):
+    """x, measured from a point near it so that its sum keeps its digits."""
+
+    def __init__(self, centre: Tensor) -> None:
+        self._centre = centre
+
+    def after(self, state: State, local: dict[Step, Tensor]) -> Sums:
+        return {"x": state["x"] - self._centre}
 
 
 class Runs:
@@ -63,8 +74,7 @@ class Runs:
         opening: dict[int, list[int]] = {}
         for rounds, tail in lengths:
             opening.setdefault(rounds - tail, []).append(rounds)
-        tails, optimum = dict(lengths), self.problem.optimum
-        stops = sorted({1, *opening, *tails} - {0})
+        tails = dict(lengths)
         held = len(self.start) * _most_open(lengths)
         held += _HELD * max(profile.cost.widest for profile in self.profiles)
         held += 2 * sum(profile.carried for profile in self.profiles)
@@ -74,60 +84,24 @@ class Runs:
             f"A forecast from {chains:,} runs",
             "lower chains",
         )
-        sums = {rounds: self.start.new_zeros(()) for rounds in opening.get(0, ())}
-        scale = float(torch.stack([self.start - optimum.point, optimum.point]).norm())
-        scale = max(scale, self.problem.step_size * optimum.gradient_size)
-        last, moved = 0, False
-        stretches = self._stretches(stops, chains, seed, compile, longest_block)
-        for stop, stretch in zip(stops, stretches, strict=True):
-            size = float(stretch.norm(dim=1).max()) / (stop - last)
-            if not moved:  # noise alone may set the scale
-                scale, moved = max(scale, size), size > 0
-            if not (math.isfinite(size) and size <= _BLOWN_UP * scale):
-                how = f"{size:.1e} from the optimum" if math.isfinite(size) else "no longer finite"
-                raise DivergenceError(
-                    f"The iterates diverge at step_size={self.problem.step_size:g}: they are {how} "
-                    f"by round {stop:,}; lower step_size."
-                )
-            sums, last = {rounds: total + stretch for rounds, total in sums.items()}, stop
+        offset = _Offset(self.problem.optimum.point)
+        models = [Chains.at(Stepper(each, offset), self.start, chains) for each in self.dynamics]
+        block = int(min(block_length(self.profiles[0], chains), longest_block))
+        draw = functools.partial(self.dynamics[0].draw_block, seed)
+        runner = Runner(models, draw, block, Compiler(compile), overwrite=True)
+        sums: dict[int, Tensor] = {}  # over each tail that has begun, by the round that ends it
+
+        def add(stretch: Stretch) -> None:
+            pairs = zip(self._weights, stretch.sums, strict=True)
+            combined = sum(weight * own["x"][0] for weight, own in pairs)
+            sums.update({rounds: total + combined for rounds, total in sums.items()})
+
+        runner.expect(max(tails))
+        for stop in sorted({*opening, *tails}):
+            runner.advance(stop, add)
             if stop in tails:
                 yield sums.pop(stop) / tails[stop]
             sums |= {rounds: self.start.new_zeros(()) for rounds in opening.get(stop, ())}
-
-    def _stretches(
-        self, stops: list[int], chains: int, seed: int, compile: bool | None, longest_block: float
-    ) -> Iterator[Tensor]:
-        """Yield the sum of the combined models' errors from each stop to the next."""
-        pairs = zip(self.dynamics, self.profiles, strict=True)
-        steppers = [Stepper(*pair, self.problem.optimum.point) for pair in pairs]
-        states = [
-            {k: v.expand(1, chains, *v.shape).clone() for k, v in each.init(self.start).items()}
-            for each in self.dynamics
-        ]
-        block = int(min(block_length(self.profiles[0], chains), longest_block))
-        inputs, compiler = self.dynamics[0].draw_block(seed, 0, (block, chains)), Compiler(compile)
-        if compiler.due(min(stepper.saving(chains, stops[-1]) for stepper in steppers)):
-            compiler.attempt(steppers, states, inputs)
-        if chains == 1 and not any(stepper.compiled for stepper in steppers):
-            for each in self.dynamics:  # mapping over one chain only adds to each operation's time
-                each.vmap_obstacle = "there is one chain"
-        done = 0
-        for stop in stops:
-            total = self.start.new_zeros(())
-            while done < stop:
-                index, first = divmod(done, block)
-                if index and not first:
-                    inputs = self.dynamics[0].draw_block(seed, index, (block, chains))
-                rounds = range(first, min(block, first + stop - done))
-                for number, (stepper, weight) in enumerate(
-                    zip(steppers, self._weights, strict=True)
-                ):
-                    states[number], sums = stepper.run(
-                        states[number], inputs, rounds, overwrite=True
-                    )
-                    total = total + weight * sums["x"][0]
-                done += len(rounds)
-            yield total
 
 
 def _most_open(lengths: Sequence[Length]) -> int:

@@ -1,110 +1,109 @@
-"""The chains of a measurement: their state, and their running sums between marks."""
+"""The chains of a measurement, and their running sums between marks."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._analysis.steady_state.controls import Control, Passage
+from fedbias._analysis.steady_state.outcomes import Linearised, Setup
 from fedbias._analysis.steady_state.refusals import escaped
 from fedbias._base.interrupts import uninterruptible
-from fedbias._base.threads import one_torch_thread
 from fedbias._base.validate import Array
 from fedbias._contracts.algorithm import State
+from fedbias._contracts.round import Step
 from fedbias._engine.fusion import Compiler, Sums
-from fedbias._engine.stepper import Stepper, simulated_cost
-from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, Inputs, at
+from fedbias._engine.runner import Chains, Observer, RunawayError, Runner, Stretch
+from fedbias._engine.stepper import Stepper, Summands, simulated_cost
+from fedbias._model.round.dynamics import MEMORY, Loop
+from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, Inputs
 
 from .losses import Losses
 from .plan import Plan
 from .request import Request
 from .tails import NoiseTails, powers_of
 
-# A stretch's sums, as (copies, chains, ...), with its "rounds", its "first" and "last" x,
-# and the "powers" of its draws.
+# The sums between two marks, as (copies, chains, ...), with their "rounds", their "first" and
+# "last" x, and the "powers" of their draws.
 Segment = dict[str, Array]
 
-_RUNAWAY = 1e7  # times the expected range of x
 _LONG = 100  # mixing times, before which round-off has not moved what is conserved enough to matter
+
+
+class Measured(Summands):
+    """x and its square about the steady state, the control's terms, and perhaps second moments."""
+
+    def __init__(self, steady: Setup, control: Control, moments: bool) -> None:
+        self._dynamics, self._centre, self._control = steady.dynamics, steady.x, control
+        self._optimum, self.watches_steps = steady.problem.optimum.point, moments
+
+    def before(self, state: State, inputs: Inputs, loop: Loop) -> Sums:
+        return self._control.summands(state, inputs, loop)
+
+    def after(self, state: State, local: dict[Step, Tensor]) -> Sums:
+        offset = state["x"] - self._centre
+        moments = self._moments(state, local) if self.watches_steps else {}
+        return {"x": offset, "square": offset * offset} | moments
+
+    def _moments(self, state: State, local: dict[Step, Tensor]) -> Sums:
+        weights, steps = self._dynamics.weights, self._dynamics.federation.local_steps
+        squares = {k: value.square() for k, value in state.items() if k not in ("x", MEMORY)}
+        for key in squares.keys() & self._dynamics.client_entries:
+            squares[key] = squares[key].movedim(0, -1) @ weights[:, 0]
+        if thetas := [local[step] for step in range(steps) if step in local]:
+            squares["local"] = (weights * (torch.stack(thetas) - self._optimum).square()).sum(1)
+        squares = {"x": (state["x"] - self._optimum).square()} | squares
+        return {f"moment {key}": value for key, value in squares.items()}
 
 
 class Track:
     """One level's chains.
 
     Attributes:
-        segments: The closed stretches since the burn-in.
+        anchor: Their state at the last mark.
+        sums: Since then.
+        segments: The closed sums since the burn-in.
     """
 
-    def __init__(
-        self, steady: SteadyState, scales: tuple[float, ...], chains: int, request: Request
-    ):
-        self.steady, self.scales, flat = steady, scales, steady.flat
-        optimum = steady.problem.optimum.point if request.moments else None
+    def __init__(self, steady: Setup, scales: tuple[float, ...], count: int, request: Request):
+        self.steady, self.scales = steady, scales
         self.losses = Losses(steady, simulated_cost(steady.profile, scales))
-        self._fitted = steady.fitted if scales == (1.0,) else None
-        # The derivative acts on every client's noise, which a cohort does not draw.
-        masked = steady.dynamics is flat.dynamics
-        self.needs_totals = steady.linearisation is not None and masked and not self._fitted
-        control = self._fitted.control if self._fitted else None
-        self.stepper = Stepper(steady.dynamics, steady.profile, steady.x, scales, optimum, control)
-        self._factors = steady.point.new_tensor(scales)[:, None, None]
-        start = steady.start
-        self._range = steady.spread + float(flat.x(start - steady.point).abs().max())
-        first = start + (self._factors.abs() - 1) * (start - steady.point)
-        self.state = steady.dynamics.carried(flat.unpack(first.expand(-1, chains, -1).clone()))
-        self.anchor = self.state  # at the last mark
+        self.control = steady.control if scales == (1.0,) else steady.control.for_copies()
+        stepper = Stepper(steady.dynamics, Measured(steady, self.control, request.moments), scales)
+        self._factors, start = steady.point.new_tensor(scales)[:, None, None], steady.start
+        first = start + (self._factors[:, 0].abs() - 1) * (start - steady.point)
+        self.chains = Chains.of(stepper, steady.flat.unpack(first), count)
+        self.anchor = self.chains.state
         self.sums: Sums = {}
         self.segments: list[Segment] = []
 
-    def check(self, state: State, rounds: int) -> None:
-        """Raise if `state`, reached after `rounds`, has run away."""
-        distance = (state["x"] - self.steady.x).abs().max()
-        total = sum(value.sum() for value in state.values())
-        if not distance + 0 * total <= _RUNAWAY * self._range:
-            raise escaped(self.steady.problem, rounds)
+    def add(self, sums: Sums, rounds: range, block: int) -> None:
+        """Take in the sums of the `rounds` that have just been run."""
+        sums = sums | self.losses.sample(self.chains.state["x"][0], rounds.stop, block)
+        sums = sums | self._strayed(rounds)
+        self.sums = self.sums | {key: self.sums.get(key, 0) + sums[key] for key in sums}
 
-    def strayed(self, position: int, rounds: int) -> Sums:
-        """Return what round-off in conserved quantities added to the last `rounds` of x's sum.
-
-        That round-off is a random walk, which nothing pulls back. An estimator magnifies it by
-        dividing a quiet copy by its scale, so the error of a long run would grow without end.
-        """
-        steady, found = self.steady, self.steady.linearisation
-        matters = min(map(abs, self.scales)) < 1 and position > _LONG * steady.mixing_time
-        if not matters or found is None or steady.arrival is not None:
-            return {}
-        moved = steady.flat.pack(steady.dynamics.whole(self.state)) - steady.point
-        shifts = found.lasting(moved.flatten(0, -2))
-        return {} if shifts is None else {"strayed": rounds * shifts.view_as(self.state["x"])}
-
-    def open_segment(self, rounds: int, totals: Tensor | None, powers: Array) -> Segment:
-        """Return the stretch since the last mark, in which the noise summed to `totals`."""
-        steady, sums = self.steady, dict(self.sums)
-        flat, found, control = steady.flat, steady.linearisation, sums.pop("control", 0)
-        first, last = (state["x"] - steady.x for state in (self.anchor, self.state))
-        correction = leak = torch.zeros_like(last)
-        # The balance identity holds for x at the rounds' starts, and x is summed at their ends.
-        if self._fitted is not None:
-            correction = self._fitted.respond(self.anchor, self.state) - control + (first - last)
-        if found is not None:
-            now = flat.pack(steady.dynamics.whole(self.state))
-            if steady.arrival is None:
-                leak = found.leak(now - steady.point)
-            if self.needs_totals and totals is not None:
-                pushed = self._factors * found.derivative.noise(totals)
-                change = now - flat.pack(self.anchor) - pushed
-                correction = found.respond(change, rough=True) + (first - last)
-        correction = correction - sums.pop("strayed", 0)
-        parts = sums | {"correction": correction, "leak": leak, "first": first, "last": last}
+    def open_segment(self, rounds: int, noise: Tensor | None, powers: Array) -> Segment:
+        """Return the sums since the last mark, in which the innovations summed to `noise`."""
+        steady, state = self.steady, self.chains.state
+        first, last = (each["x"] - steady.x for each in (self.anchor, state))
+        passage = Passage(self.anchor, state, self.sums, noise, self._factors)
+        correction = self.control.correction(passage) - self.sums.get("strayed", 0)
+        leak = torch.zeros_like(last)
+        if isinstance(steady, Linearised):
+            leak = steady.found.leak(self._moved())
+        parts = {
+            key: value for key, value in self.sums.items() if key not in ("control", "strayed")
+        }
+        parts |= {"correction": correction, "leak": leak, "first": first, "last": last}
         return {"rounds": np.array(float(rounds)), "powers": powers} | _to_arrays(parts)
 
     def snapshot(self) -> dict[str, Any]:
         """Return all that `restore` needs."""
-        parts = {"state": self.state, "anchor": self.anchor, "sums": self.sums}
+        parts = {"state": self.chains.state, "anchor": self.anchor, "sums": self.sums}
         arrays = {name: _to_arrays(part) for name, part in parts.items()}
         return arrays | {"centre": self.steady.x.cpu().numpy(), "segments": list(self.segments)}
 
@@ -112,7 +111,7 @@ class Track:
         """Go back to a snapshot whose open sums cover `rounds`, wherever its centre was."""
         move = stored["centre"] - self.steady.x.cpu().numpy()
         self.segments = [_recentred(each, move, each["rounds"]) for each in stored["segments"]]
-        self.state, self.anchor, self.sums = (
+        state, anchor, self.sums = (
             {key: self.steady.point.new_tensor(value) for key, value in part.items()}
             for part in (
                 stored["state"],
@@ -120,76 +119,61 @@ class Track:
                 _recentred(stored["sums"], move, rounds),
             )
         )
-        self.state, self.anchor = map(self.steady.dynamics.carried, (self.state, self.anchor))
+        self.chains.state, self.anchor = map(self.steady.dynamics.carried, (state, anchor))
+
+    def _moved(self) -> Tensor:
+        steady = self.steady
+        return steady.flat.pack(steady.dynamics.whole(self.chains.state)) - steady.point
+
+    def _strayed(self, rounds: range) -> Sums:
+        """Return what round-off in conserved quantities added to x's sum over `rounds`.
+
+        That round-off is a random walk, which nothing pulls back. An estimator magnifies it by
+        dividing a quiet copy by its scale, so the error of a long run would grow without end.
+        """
+        steady, x = self.steady, self.chains.state["x"]
+        matters = min(map(abs, self.scales)) < 1 and rounds.stop > _LONG * steady.mixing_time
+        if not (matters and isinstance(steady, Linearised)):
+            return {}
+        shifts = steady.found.lasting(self._moved().flatten(0, -2))
+        return {} if shifts is None else {"strayed": len(rounds) * shifts.view_as(x)}
 
 
 class Simulation:
     """Every level's chains, advanced together on the same noise.
 
     Attributes:
-        position: The rounds done, burn-in included.
-        anchored: The position of the last mark.
+        anchored: The runner's position at the last mark.
     """
 
-    def __init__(self, steadies: Sequence[SteadyState], plan: Plan, request: Request) -> None:
+    def __init__(self, steadies: Sequence[Setup], plan: Plan, request: Request) -> None:
         pairs = zip(steadies, plan.choice.scales, strict=True)
         self.tracks = [Track(steady, scales, plan.chains, request) for steady, scales in pairs]
-        self.plan, self._seed, self._flat = plan, request.seed, steadies[0].flat
-        self.position = self.anchored = 0
-        self._dynamics, self._totals = steadies[0].dynamics, None
-        if any(track.needs_totals for track in self.tracks):
+        self.plan, self._flat, dynamics = plan, steadies[0].flat, steadies[0].dynamics
+        draw, models = functools.partial(dynamics.draw_block, request.seed), self.tracks
+        self.runner = Runner(
+            [t.chains for t in models], draw, plan.block, Compiler(request.compile)
+        )
+        self.anchored, self._totals = 0, None
+        if any(track.control.needs_noise for track in self.tracks):
             self._totals = steadies[0].point.new_zeros(plan.chains, self._flat.noise_size)
-        self._counts_powers, self._powers = NoiseTails(self._dynamics).is_counted, np.zeros(3)
-        self._blocks: dict[int, Inputs] = {}
+        self._counts_powers, self._powers = NoiseTails(dynamics).is_counted, np.zeros(3)
 
     @property
-    def compiled(self) -> bool:
-        """Whether every level runs fused."""
-        return all(track.stepper.compiled for track in self.tracks)
+    def position(self) -> int:
+        """The rounds done, burn-in included."""
+        return self.runner.position
 
-    def saving(self, total: float) -> float:
-        """Return the seconds that compiling would save up to position `total`."""
-        return sum(t.stepper.saving(self.plan.chains, total - self.position) for t in self.tracks)
-
-    def compile(self, compiler: Compiler) -> None:
-        """Let `compiler` try every level."""
-        steppers, states = [t.stepper for t in self.tracks], [t.state for t in self.tracks]
-        compiler.attempt(steppers, states, self._noise(self.position // self.plan.block))
-
-    def next_cut(self) -> int:
-        """Return the position at which the present block of noise ends."""
-        return (self.position // self.plan.block + 1) * self.plan.block
-
-    def advance(self, stop: int) -> None:
-        """Run up to position `stop`, which must not be past `next_cut`."""
-        index, first = divmod(self.position, self.plan.block)
-        noise, rounds = self._noise(index), range(first, first + stop - self.position)
-        counted = self.position >= self.plan.burn_in
-        chores: list[Callable[[], None]] = []
-        if rounds.stop == self.plan.block:
-            chores.append(functools.partial(self._draw, index + 1))
-        if counted:
-            chores.append(functools.partial(self._add_noise, at(noise, slice(first, rounds.stop))))
-        # Beside a native kernel's threads, torch's idle ones would spin and take their time.
-        native = self.tracks[0].stepper.has_own_threads
-        with uninterruptible(), one_torch_thread(True) if native else contextlib.nullcontext():
-            outcomes = [
-                track.stepper.run(track.state, noise, rounds, chores * (track is self.tracks[-1]))
-                for track in self.tracks
-            ]
-            for track, (state, sums) in zip(self.tracks, outcomes, strict=True):
-                track.check(state, stop)
-                track.state = state
-                if counted:
-                    sums = sums | track.losses.sample(state["x"][0], stop, self.plan.block)
-                    sums = sums | track.strayed(stop, len(rounds))
-                    track.sums = track.sums | {k: track.sums.get(k, 0) + sums[k] for k in sums}
-            self.position = stop
-            if stop == self.plan.burn_in:
-                self._anchor()
+    def advance(self, stop: int, observer: Observer) -> None:
+        """Run up to round `stop`. Only the rounds after the burn-in are summed."""
+        try:
+            self.runner.advance(min(stop, self.plan.burn_in), self._burnt, observer)
+            self.runner.advance(stop, self._summed, observer, reader=self._add_noise)
+        except RunawayError as error:
+            raise escaped(error) from None
 
     def segments(self) -> list[list[Segment]]:
-        """Return each level's stretches since the burn-in, the open one included."""
+        """Return each level's sums since the burn-in, the open ones included."""
         rounds = self.position - self.anchored if self.position > self.plan.burn_in else 0
         return [
             [
@@ -200,7 +184,7 @@ class Simulation:
         ]
 
     def mark(self) -> None:
-        """Close the open stretch."""
+        """Close the open sums."""
         closed = self.segments()
         with uninterruptible():
             for track, segments in zip(self.tracks, closed, strict=True):
@@ -219,32 +203,29 @@ class Simulation:
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Go back to a snapshot."""
-        self.position, self.anchored = snapshot["position"], snapshot["anchored"]
+        self.runner.position, self.anchored = snapshot["position"], snapshot["anchored"]
         self._powers = snapshot["powers"]
-        # A correction has a mean of zero with or without any stretch's part in it.
+        # A correction has a mean of zero with or without any round's part in it.
         if snapshot["totals"] is not None and self._totals is not None:
             self._totals = self._totals.new_tensor(snapshot["totals"])
         rounds = self.position - self.anchored
         for track, stored in zip(self.tracks, snapshot["tracks"], strict=True):
             track.restore(stored, rounds)
 
+    def _burnt(self, stretch: Stretch) -> None:
+        if stretch.rounds.stop == self.plan.burn_in:
+            self._anchor()
+
+    def _summed(self, stretch: Stretch) -> None:
+        for track, sums in zip(self.tracks, stretch.sums, strict=True):
+            track.add(sums, stretch.rounds, self.plan.block)
+
     def _anchor(self) -> None:
         self.anchored, self._powers = self.position, np.zeros(3)
         if self._totals is not None:
             self._totals.zero_()
         for track in self.tracks:
-            track.anchor, track.sums = track.state, {}
-
-    def _noise(self, index: int) -> Inputs:
-        if index not in self._blocks:
-            self._draw(index)
-        self._blocks = {key: block for key, block in self._blocks.items() if key >= index}
-        return self._blocks[index]
-
-    @torch.no_grad()
-    def _draw(self, index: int) -> None:
-        leading = (self.plan.block, self.plan.chains)
-        self._blocks[index] = self._dynamics.draw_block(self._seed, index, leading)
+            track.anchor, track.sums = track.chains.state, {}
 
     @torch.no_grad()
     def _add_noise(self, used: Inputs) -> None:

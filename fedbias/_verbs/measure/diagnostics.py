@@ -8,6 +8,7 @@ import math
 import numpy as np
 from scipy.special import chdtri, stdtrit
 
+from fedbias._analysis.steady_state.outcomes import Linearised, Piloted
 from fedbias._base.validate import Array
 from fedbias._contracts.estimator import Estimator
 from fedbias._results.result import Diagnostic, standard_error
@@ -36,7 +37,6 @@ def diagnose(
     needed = max(needed, math.ceil(BURN_IN * slow))
     longer = f"use burn_in={needed:d} or more" if burn_in < needed else "use a longer burn_in"
     checks = {
-        "finite": (float(np.count_nonzero(~np.isfinite(window.mean))), 0.0, "Values overflowed."),
         "conserved": (
             *_leak(span),
             "A quantity that the round conserves near its fixed point has drifted, so the "
@@ -69,7 +69,7 @@ def diagnose(
             "occurred, so the error is a rough allowance; use more chains or rounds.",
         ),
     }
-    if (pilot := steady.unsettled) is not None:
+    if isinstance(steady, Piloted) and (pilot := steady.unsettled) is not None:
         checks["settled"] = (
             BURN_IN * max(pilot.mixing_time, steady.mixing_time) / max(burn_in, 1),
             1.0,
@@ -121,9 +121,9 @@ def observed_mixing_time(span: Span) -> float:
 def _leak(span: Span) -> tuple[float, float]:
     """Return how far the conserved quantities have moved, and how far round-off could take them."""
     steady, leak = span.level.steady, span.segments[-1]["leak"][0]
-    flat, found = steady.flat, steady.linearisation
-    if found is None or steady.arrival is not None:
+    if not isinstance(steady, Linearised):
         return 0.0, 0.0
+    flat, found = steady.flat, steady.found
     reach = (
         math.sqrt(steady.mixing_time)
         + (abs(span.segments[-1]["last"]) / flat.x_scale.cpu().numpy()).max()

@@ -10,7 +10,7 @@ from fedbias._analysis.linearise.derivative import has_kink
 from fedbias._analysis.predict.law import LARGEST_WORK, Effort
 from fedbias._analysis.predict.predictor import Draft, draft
 from fedbias._analysis.steady_state.chance import RareEvents
-from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._analysis.steady_state.outcomes import Piloted, Setup, Skipped
 from fedbias._base.errors import FallbackWarning, NotSmoothError, PluginError, PredictionError, warn
 from fedbias._base.random.probes import Probe
 from fedbias._contracts import registry
@@ -31,9 +31,9 @@ _CHEAP_GUIDE = 3e10  # work, for each level of an extrapolation
 
 
 class Level:
-    """A linearised problem, and its prediction once that has been asked for."""
+    """A problem that is set up for a run, and its prediction once that has been asked for."""
 
-    def __init__(self, steady: SteadyState) -> None:
+    def __init__(self, steady: Setup) -> None:
         self.steady = steady
         self._draft: Draft | PredictionError | None = None
         self._allowed = 0.0
@@ -93,8 +93,8 @@ class Level:
         return self.drafted()
 
     @property
-    def _analysed(self) -> SteadyState | None:
-        return self.steady if self.steady.is_analysed else None
+    def _analysed(self) -> Setup | None:
+        return None if isinstance(self.steady.found, Skipped) else self.steady
 
     @functools.cached_property
     def tails(self) -> NoiseTails:
@@ -110,7 +110,7 @@ class Level:
     def rare_effect(self) -> float:
         """What one visit to a far kink, if there is one, could add to a chain's sum of x."""
         steady, flat = self.steady, self.steady.flat
-        if steady.arrival is not None:  # the round is known to be far from smooth
+        if isinstance(steady, Piloted):  # the round is known to be far from smooth
             return steady.spread * math.sqrt(steady.mixing_time)
         if 25 * flat.cost.work(25) > _CHEAP_PREDICTION / 10:
             return 0.0
@@ -121,7 +121,6 @@ class Level:
     @functools.cached_property
     def context(self) -> Context:
         """What estimators are told."""
-        found = self.steady.linearisation if self.steady.fitted is None else None
         return Context(
             fixed_point=self.steady.x.cpu().numpy(),
             symmetric_noise=self.steady.problem.federation.noise.symmetric,
@@ -129,7 +128,7 @@ class Level:
             spread=self.steady.spread,
             noise_shift=lambda: self.expansion().noise_shift,
             nonlinearity=lambda: self.expansion().rough_nonlinearity,
-            exact_correction=found is not None and found.is_exact,
+            exact_correction=self.steady.control.is_exact,
         )
 
 

@@ -76,17 +76,19 @@ class Losses:
         fields |= _named("excess_loss", excess, error) | _named("bias_loss", excess, error)
         return fields | _named("variance_loss", 0.0, 0.0)
 
-    def measured(self, segments: Segments, per_chain: Array, shared: Array, unmet: float) -> Fields:
+    def measured(
+        self, segments: Segments, per_chain: Array, shared_error: Array, unmet: float
+    ) -> Fields:
         """Return the errors.
 
         Args:
             segments: The rounds after the burn-in.
             per_chain: Each chain's estimate of the bias.
-            shared: The error that those share.
+            shared_error: The error that those share.
             unmet: The share of the noise's variance that lies in values too rare to have occurred.
         """
         tensor, drift = self._optimum.new_tensor, self._steady.x - self._optimum
-        biases, floor = tensor(per_chain), tensor(shared)
+        biases, floor = tensor(per_chain), tensor(shared_error)
         rounds = float(sum(segment["rounds"] for segment in segments))
         square = tensor(sum(segment["square"][0].sum(-1) for segment in segments) / rounds)
         # What the shared error can hide in the squared distance from the centre.
@@ -107,13 +109,13 @@ class Losses:
         excess = height + (biases - drift) @ slope + bend + ratio * (square - distance)
         missed = (square.mean() - distance.mean() / _REPRESENTED).clamp(min=0)
         steepest = float(ratio) or self._steady.problem.optimum.largest_curvature
-        blur = loss.round_off + abs(steepest) * (hidden + missed)
+        shared = loss.round_off + abs(steepest) * (hidden + missed)
         of_bias, doubt = self._bias_loss(loss, biases, floor)
         return (
             fields
-            | _averaged("excess_loss", excess, blur + slope.abs() @ floor)
+            | _averaged("excess_loss", excess, shared + slope.abs() @ floor)
             | _averaged("bias_loss", of_bias, doubt)
-            | _averaged("variance_loss", excess - of_bias, blur + doubt)
+            | _averaged("variance_loss", excess - of_bias, shared + doubt)
         )
 
     def _terms(self, loss: ExcessLoss, x: Tensor) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from fedbias._base.storage.store import Snapshot, Store
 from fedbias._base.validate import Array
 from fedbias._contracts.calls import blaming
 from fedbias._contracts.estimator import Estimator
-from fedbias._engine.fusion import Compiler
+from fedbias._engine.runner import Stretch
 from fedbias._results.result import Diagnostic
 
 from . import diagnostics
@@ -66,7 +66,6 @@ class Measurement:
         self.verdict = Verdict(None, "", plan.shortest, 0.0, 0.0)
         self._dropped = 0  # segments that proved to be burn-in too
         self._judged = 0  # the rounds at the last mark that the run went on from
-        self._compiler = Compiler(request.compile)
         self._resumable = True
         # A run that ends near its first mark needs an earlier one, to have two halves.
         self._halfway = plan.limit // 2 if plan.limit < _NEAR_A_MARK * next(plan.marks()) else 0
@@ -157,26 +156,25 @@ class Measurement:
         plan, simulation = self.plan, self.simulation
         stop = plan.burn_in + rounds
         ahead = self.request.rounds or min(max(self.verdict.rounds_needed, rounds), plan.limit)
-        if simulation.position < stop and self._compiler.due(
-            simulation.saving(plan.burn_in + ahead)
-        ):
-            progress.show("Compiling", simulation.position, plan.burn_in + ahead)
-            simulation.compile(self._compiler)
-        while simulation.position < stop:
-            cut = simulation.next_cut()
-            if simulation.position < plan.burn_in:
-                cut = min(cut, plan.burn_in)
-            elif simulation.position == plan.burn_in and self._halfway and self._store is not None:
-                self._burnt_in = simulation.snapshot()
-            if cut > stop and not is_mark:
-                # A longer run would not cut its sums here, so it must resume from before this.
-                self._save()
-                self._resumable = False
-            simulation.advance(min(cut, stop))
-            activity = "Burning in" if simulation.position < plan.burn_in else "Averaging"
-            progress.show(activity, simulation.position, plan.burn_in + ahead)
+
+        def observe(stretch: Stretch) -> None:
+            activity = "Burning in" if stretch.rounds.stop < plan.burn_in else "Averaging"
+            progress.show(activity, stretch.rounds.stop, plan.burn_in + ahead)
             if self._store is not None and self._store.due:
                 self._save()
+
+        if simulation.position >= stop:
+            return
+        simulation.runner.expect(plan.burn_in + ahead - simulation.position, progress)
+        simulation.advance(plan.burn_in, observe)
+        if simulation.position == plan.burn_in and self._halfway and self._store is not None:
+            self._burnt_in = simulation.snapshot()
+        if stop % plan.block and not is_mark:
+            # A longer run would not cut its sums at `stop`, so it must resume from before that.
+            simulation.advance(stop - stop % plan.block, observe)
+            self._save()
+            self._resumable = False
+        simulation.advance(stop, observe)
 
     def _may_stop(self, rounds: int) -> bool:
         plan, last = self.plan, rounds >= self.plan.limit
@@ -239,7 +237,7 @@ class Measurement:
                 "dropped": self._dropped,
                 "judged": self._judged,
                 "objection": self.objection,
-                "saving": self._compiler.saving,
+                "saving": self.simulation.runner.compiler.saving,
                 "rounds_needed": self.verdict.rounds_needed,
                 "halfway": self._halfway,
                 "burnt_in": self._burnt_in,
@@ -256,7 +254,7 @@ class Measurement:
         self.simulation.restore(snapshot["chains"])
         self._burnt_in = snapshot["burnt_in"]
         self._dropped, self._judged = snapshot["dropped"], snapshot["judged"]
-        self._compiler.saving = snapshot["saving"]
+        self.simulation.runner.compiler.saving = snapshot["saving"]
         self.verdict = Verdict(None, "", snapshot["rounds_needed"], 0.0, 0.0)
         if snapshot["objection"] and not self.objection:
             self.objection, self.estimator = snapshot["objection"], fallback(self.estimator)

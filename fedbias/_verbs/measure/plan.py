@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fedbias._analysis.steady_state.outcomes import SteadyState
+from fedbias._analysis.steady_state.outcomes import Setup
 from fedbias._analysis.steady_state.reach import unexplained_share
 from fedbias._base import memory
 from fedbias._base.errors import SettingError
@@ -72,12 +72,12 @@ class Plan(Schedule):
     gradients: float  # per round, over all chains, copies and levels
 
 
-def copies_pay(steadies: list[SteadyState], request: Request) -> bool:
+def copies_pay(steadies: list[Setup], request: Request) -> bool:
     """Say whether copies of the chains with scaled noise are worth their work, and a prediction.
 
     The tolerance has no say in this, so that a run can be extended.
     """
-    if any(f.linearisation is None or f.dynamics.events or f.fitted for f in steadies):
+    if any(each.dynamics.events or not each.control.needs_noise for each in steadies):
         return False
     profile, (burn_in, _, shortest) = steadies[0].profile, _lengths(steadies)
     chains = request.chains or default_chains(profile)
@@ -92,7 +92,7 @@ def copies_pay(steadies: list[SteadyState], request: Request) -> bool:
 
 
 def make_plan(
-    steadies: list[SteadyState], choice: Choice, request: Request, kept: Schedule | None = None
+    steadies: list[Setup], choice: Choice, request: Request, kept: Schedule | None = None
 ) -> Plan:
     """Plan a measurement, or go on with the schedule `kept`."""
     profile, (needed, first_mark, shortest) = steadies[0].profile, _lengths(steadies)
@@ -104,7 +104,6 @@ def make_plan(
     if kept is None and (request.rounds is None or request.burn_in is None):
         least = (needed if request.burn_in is None else 0) + (request.rounds or shortest)
         _check_reach(steadies, request, needed if request.rounds else least, per_round, gradients)
-    needed += max(steady.approach or 0 for steady in steadies)
     burn_in = needed if request.burn_in is None else request.burn_in
     block = block_length(profile, chains)
     schedule = kept or Schedule(chains, burn_in, block, first_mark, _MARK_RATIO, shortest)
@@ -133,16 +132,16 @@ def default_chains(profile: Profile) -> int:
     return int(min(max(2 ** round(math.log2(wanted)), _USUAL_CHAINS[0]), _USUAL_CHAINS[1]))
 
 
-def _lengths(steadies: list[SteadyState]) -> tuple[int, float, int]:
-    """Return the burn-in from the fixed point, the first mark and the shortest run."""
+def _lengths(steadies: list[Setup]) -> tuple[int, float, int]:
+    """Return the burn-in, the first mark and the shortest run."""
     mixing_time = max(steady.mixing_time for steady in steadies)
-    arrival, first_mark = max(f.arrival or 0 for f in steadies), _FIRST_MARK * mixing_time
+    transient, first_mark = max(each.transient for each in steadies), _FIRST_MARK * mixing_time
     shortest = math.ceil(first_mark * _MARK_RATIO**_SHORTEST)
-    return arrival + math.ceil(BURN_IN * mixing_time), first_mark, shortest
+    return transient + math.ceil(BURN_IN * mixing_time), first_mark, shortest
 
 
 def _check_reach(
-    steadies: list[SteadyState], request: Request, rounds: int, work: float, gradients: float
+    steadies: list[Setup], request: Request, rounds: int, work: float, gradients: float
 ) -> None:
     """Refuse a problem whose shortest meaningful run, of `rounds`, exceeds the budget."""
     allowed = _LONGEST_UNASKED / work
@@ -161,7 +160,7 @@ def _check_reach(
         )
 
 
-def _check_memory(steady: SteadyState, chains: int, copies: int, choice: Choice) -> None:
+def _check_memory(steady: Setup, chains: int, copies: int, choice: Choice) -> None:
     flat = steady.flat
     widest = max(simulated_cost(steady.profile, scales).widest for scales in choice.scales)
     numbers = copies * (_STATES_HELD * flat.size + _TEMPORARIES_HELD * widest)

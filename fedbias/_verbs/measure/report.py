@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from fedbias._analysis.steady_state.controls import Control
+from fedbias._analysis.steady_state.outcomes import Deterministic
 from fedbias._base.errors import (
     BudgetWarning,
     DiagnosticWarning,
@@ -19,6 +21,7 @@ from fedbias._engine.stepper import Stepper
 from fedbias._results.base import versions
 from fedbias._results.result import ERRORS, Diagnostic, Moment, Result
 
+from .chains import Measured
 from .level import Level
 from .losses import Losses
 from .measurement import Measurement, Target
@@ -52,7 +55,7 @@ def measure(
 
 
 def _measured(target: Target, request: Request, store: Store | None) -> list[Result]:
-    if not any(level.steady.spread for level in target.levels):
+    if all(isinstance(level.steady, Deterministic) for level in target.levels):
         return _warned(_deterministic(target, request))
     measurement = Measurement(target, request, store)
     try:
@@ -99,7 +102,7 @@ def _results(measurement: Measurement, status: str, message: str) -> list[Result
         "estimator": registry.label(measurement.estimator),
         "burn_in": min(measurement.burn_in, position),
         "rounds": rounds,
-        "compiled": measurement.simulation.compiled,
+        "compiled": measurement.simulation.runner.compiled,
     }
     settings = measurement.request.describe() | tolerances | {"chains": plan.chains}
     copies = sum(map(len, plan.choice.scales))
@@ -144,7 +147,8 @@ def _deterministic(target: Target, request: Request) -> list[Result]:
             diagnostics={},
             moments=_still_moments(level) if request.moments else {},
             averages=estimates[-1].per_chain,
-            **_rung(level, False) | {"rung_reason": "nothing is random"},
+            rung=steady.control.rung,
+            rung_reason=steady.reason,
         )
         losses, still = Losses(steady, steady.flat.cost), Span(level, (1.0,), [])
         levels.append(_with_errors(result, losses, still, estimates[-1]))
@@ -153,7 +157,7 @@ def _deterministic(target: Target, request: Request) -> list[Result]:
 
 def _still_moments(level: Level) -> dict[str, Moment]:
     steady, flat = level.steady, level.steady.flat
-    stepper = Stepper(flat.dynamics, flat.profile, steady.x, optimum=steady.problem.optimum.point)
+    stepper = Stepper(flat.dynamics, Measured(steady, Control(), moments=True))
     noise = flat.dynamics.draw_block(0, 0, (1, 2))
     _, sums = stepper.run(flat.unpack(steady.point.expand(1, 2, -1)), noise, range(1))
     still = np.zeros((1, 2, flat.dim))
@@ -209,14 +213,9 @@ def _rung(level: Level, predicted: bool) -> dict[str, str]:
     steady = level.steady
     if predicted:
         return {"rung": "prediction", "rung_reason": ""}
-    reason = steady.obstacle or "the round has events, such as sampled clients"
-    if steady.fitted is not None:
-        return {"rung": "fitted response", "rung_reason": reason}
-    if steady.linearisation is None:
-        return {"rung": "chains", "rung_reason": f"{reason}, and no response could be fitted"}
-    if not steady.dynamics.events:
-        reason = "a prediction is poor or dear here, or the estimator needs none"
-    return {"rung": "linearisation", "rung_reason": reason}
+    rung = steady.control.rung
+    unfitted = ", and no response could be fitted" * (rung == Control.rung)
+    return {"rung": rung, "rung_reason": steady.reason + unfitted}
 
 
 def _combined(target: Target, estimates: list[Estimate], levels: list[Result]) -> Result:

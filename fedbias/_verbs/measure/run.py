@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedbias._analysis.steady_state.outcomes import SteadyState
-from fedbias._analysis.steady_state.rungs import steady_state_for_run
+from fedbias._analysis.steady_state.outcomes import Setup
+from fedbias._analysis.steady_state.rungs import set_up
 from fedbias._base.errors import Interrupted
 from fedbias._base.settings import RunSettings, takes
 from fedbias._base.storage.store import Store, open_store
@@ -43,7 +43,7 @@ def run_with(settings: RunSettings, store: Store | None, on_demand: bool = False
     with engine_access():
         federation = resolve(settings)
         request = read_request(settings, federation)
-        steady = first_steady_state(federation, settings, store)
+        steady = first_setup(federation, settings, store)
         target = Target([Level(steady)], np.ones(1), np.zeros(steady.flat.dim))
         try:
             return measure(target, request, store, on_demand)[1]
@@ -51,11 +51,9 @@ def run_with(settings: RunSettings, store: Store | None, on_demand: bool = False
             raise Interrupted(stop.result[1]) from None
 
 
-def first_steady_state(
-    federation: Federation, settings: RunSettings, store: Store | None
-) -> SteadyState:
+def first_setup(federation: Federation, settings: RunSettings, store: Store | None) -> Setup:
     """Return a job's steady state, which keeps the step size that was derived when it began."""
     problem, derived = pose(federation, settings.step_size)
     if derived and store is not None and store.snapshot is not None:
         problem, derived = problem.at(store.snapshot["settings"]["step_size"]), False
-    return steady_state_for_run(problem, derived, read_request(settings, federation).needs())
+    return set_up(problem, derived, read_request(settings, federation).needs())

@@ -104,7 +104,7 @@ class Span:
         # The rule of three: what was never seen may still be due three times.
         unmet = 3 * max(level.rare_effect, alike * steady.spread * time) / rounds
         # A correction takes every value of the noise in full, where the round may clip it.
-        if (level.rare_effect or steady.arrival is not None) and not window.context.symmetric_noise:
+        if level.rare_effect and not window.context.symmetric_noise:
             gain = steady.spread * (2 * time) ** 0.5
             unmet += gain * level.tails.unmet_mean(rounds, window.tails)
         # Chains that all agree, on noise that does not sum to zero, have yet to meet a rare value.
