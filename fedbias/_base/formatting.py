@@ -1,9 +1,7 @@
-"""Numbers and tables as text and as HTML."""
+"""Numbers as text, with the digits that are known."""
 
-import html
 import math
 import unicodedata
-from collections.abc import Collection, Sequence
 
 _DIGITS = 6  # of an exact value
 _EXACT = 1e-9  # a relative error that only round-off is below
@@ -31,21 +29,26 @@ def exact(value: float, round_off: float) -> str:
     return "0" if abs(value) <= round_off else rounded(value, 10 * round_off)
 
 
+def is_sampled(value: float, error: float) -> bool:
+    """Say whether an error is more than round-off."""
+    return error > _EXACT * abs(value)
+
+
 def estimate(value: float, error: float, sampled: bool = True) -> str:
     """Format a bias with its error, or alone if that is only round-off."""
-    if sampled and error > _EXACT * abs(value):
+    if sampled and is_sampled(value, error):
         return with_error(value, error)
     return exact(value, error)
 
 
-def with_error(value: float, error: float) -> str:
-    """Format the error to two digits and the value to the same place.
+def with_error(value: float, error: float, digits: int = _DIGITS) -> str:
+    """Format the error to two digits and the value to the same place; to `digits` without one.
 
     >>> with_error(-4.835331e-4, 9.8e-9)
     '(-4.835331 ± 0.000098)e-04'
     """
     if not (math.isfinite(value) and math.isfinite(error) and error > 0):
-        return f"{value:.{_DIGITS}g}"
+        return f"{value:.{digits}g}"
     last = math.floor(math.log10(float(f"{error:.1e}"))) - 1
     first = math.floor(math.log10(max(abs(value), float(f"{error:.1e}"))))
     if -2 <= first <= 4 and last <= 0:
@@ -65,32 +68,3 @@ def to_error(value: float, error: float) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text cannot drive a terminal."""
     return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in text)
-
-
-def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Align a table: the first column to the left, the others to the right."""
-    lines = [[printable(cell) for cell in line] for line in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
-        for line in lines
-    )
-
-
-def escape_html(text: str) -> str:
-    """Escape `text` for a notebook, where a pair of dollar signs would start a formula."""
-    return html.escape(text).replace("$", "<span>$</span>")
-
-
-def html_table(
-    header: Sequence[str], rows: Sequence[Sequence[str]], text: Collection[int] = (0,)
-) -> str:
-    """Render a table as HTML, with every cell escaped and the columns `text` to the left."""
-
-    def line(cells: Sequence[str], tag: str) -> str:
-        sides = (' style="text-align: left"' * (j in text) for j in range(len(cells)))
-        pairs = zip(sides, map(escape_html, cells), strict=True)
-        return "<tr>" + "".join(f"<{tag}{side}>{cell}</{tag}>" for side, cell in pairs) + "</tr>"
-
-    body = "".join(line(row, "td") for row in rows)
-    return f"<table><thead>{line(header, 'th')}</thead><tbody>{body}</tbody></table>"

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedbias._base.errors import Interrupted
+from fedbias._base.errors import Interrupted, SettingError
 from fedbias._base.settings import (
     DebiasSettings,
     ExpandSettings,
@@ -20,7 +20,7 @@ from fedbias._base.settings import (
 )
 from fedbias._version import __version__
 
-from . import forecasts, options as o
+from . import options as o
 from .messages import INTERRUPTED, prepare_process, reporting
 
 app = typer.Typer(
@@ -29,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMON = o.PLUGIN + o.JSON + o.OUTPUT
+_COMMON = o.PLUGIN + o.UNITS + o.JSON + o.OUTPUT
 _SHOW = o.UNITS + o.FIGURE + o.JSON + o.OUTPUT
 _DATA = o.ROUNDS + o.BATCHES + o.TABLE
 _AXES = ("batch_size", "epochs", "availability")  # besides the settings
@@ -67,9 +67,12 @@ def _verb(
     summary: str,
     settings: Any,
     own: list[o.Option],
-    call: Callable[..., Any] | None = None,
+    more: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]] | None = None,
 ) -> None:
-    """Add a command that passes `settings` to the verb `name`, through `call` if there is one."""
+    """Add a command that passes `settings` to the verb `name`.
+
+    A verb that takes lists has `more`, which gives its own keywords from the settings and options.
+    """
     options = o.of_settings(settings) + _DATA + own + _COMMON
     fields = [item.name for item in dataclasses.fields(settings) if item.name not in _ONE_VALUE]
 
@@ -79,7 +82,7 @@ def _verb(
         with reporting(options):
             from . import output, parsing
 
-            values = parsing.read_options(options, given, [*fields, *_AXES] if call else [])
+            values = parsing.read_options(options, given, [*fields, *_AXES] if more else [])
             output.check_destinations(values)
             extra = {x.name: values.pop(x.name) for x in own + _COMMON if x.name in values}
             verb, stopped = getattr(importlib.import_module("fedbias"), name), False
@@ -89,7 +92,9 @@ def _verb(
                 values = parsing.build_plugins(parsing.spell_out(values))
                 output.check_units(extra, bool(given["data"]))
                 try:
-                    result = verb(**values) if call is None else call(verb, values, extra)
+                    result = (
+                        _call(verb, values | more(values, extra), extra) if more else verb(**values)
+                    )
                 except Interrupted as stop:
                     result, stopped = stop.result, True
             output.deliver(result, extra | {"figure": None} if stopped else extra)
@@ -97,19 +102,37 @@ def _verb(
             raise typer.Exit(INTERRUPTED)
 
 
-def _sweep(verb: Callable[..., Any], values: dict[str, Any], extra: dict[str, Any]) -> Any:
+def _call(verb: Callable[..., Any], values: dict[str, Any], extra: dict[str, Any]) -> Any:
+    """Call a verb that takes lists, on the executor that the options ask for."""
     from .parsing import zip_axes
     from .workers import executor_for
 
     values = zip_axes(values) if extra.get("zip") else values
     with executor_for(extra.get("workers"), extra.get("scheduler")) as executor:
-        return verb(**values, debias=extra.get("debias", False), executor=executor)
+        return verb(**values, executor=executor)
 
 
-_verb("run", "Measure the bias by simulation.", RunSettings, o.UNITS + o.FIGURE)
-_verb("predict", "Predict the bias from derivatives.", PredictSettings, o.UNITS + o.FIGURE)
+def _sweep(_: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    return {"debias": extra.get("debias", False)}
+
+
+def _tune(values: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    from fedbias._base import validate
+
+    goal: dict[str, Any] = {
+        name: extra[name] for name in ("target_rmse", "target_se") if name in extra
+    }
+    if len(goal) > 1 or not (goal or "rounds" in values):
+        raise SettingError("Give --rounds as a budget, or one of --target-rmse and --target-se.")
+    if "target_rmse" in goal:
+        return {"target": validate.positive("--target-rmse", goal["target_rmse"])}
+    return goal
+
+
+_verb("run", "Measure the bias by simulation.", RunSettings, o.FIGURE)
+_verb("predict", "Predict the bias from derivatives.", PredictSettings, o.FIGURE)
 _verb("expand", "Find the bias as a series in the step size and 1/N.", ExpandSettings, [])
-_verb("debias", "Remove the bias, and measure what remains.", DebiasSettings, o.UNITS + o.FIGURE)
+_verb("debias", "Remove the bias, and measure what remains.", DebiasSettings, o.FIGURE)
 _verb(
     "sweep",
     "Measure many settings: --clients 8,16,32 is an axis. Write steps per client as 1:4.",
@@ -117,13 +140,13 @@ _verb(
     o.SWEEP + o.FIGURE,
     _sweep,
 )
-_verb("forecast", "Find the error of one run of --rounds.", ForecastSettings, o.UNITS + o.FIGURE)
+_verb("forecast", "Find the error of one run of --rounds.", ForecastSettings, o.FIGURE)
 _verb(
     "tune",
     "Find the best settings for --rounds, or for a target error: --local-steps 1,4 are choices.",
     ForecastSettings,
-    forecasts.TUNE + o.FIGURE,
-    forecasts.tune,
+    o.TUNE + o.FIGURE,
+    _tune,
 )
 
 

@@ -58,6 +58,7 @@ TABLE = _panel(
     ("drop_empty_clients", "flag", "Leave out a client that has no complete row."),
     ("l2", "number", "The ridge penalty. Default: 0."),
     ("weights", "text", "The clients' weights: 'rows' (the default), 'equal', or a=1,b=2."),
+    ("site_rows", "text", "If the table is a sample, the sites' true rows, as a=2600,b=900."),
     ("standardize", "flag", "Standardise the features. Default: yes."),
     ("intercept", "flag", "Fit an intercept. Default: yes."),
     ("split", "text", "With no client column, split into --clients: even, label or dirichlet."),
@@ -97,20 +98,26 @@ OUTPUT = _panel(
 )
 UNITS = _panel(
     "Options",
-    ("units", "text", "For a table: 'original' (as printed) or 'working' (as saved), everywhere."),
+    ("units", "text", "For a table: its 'original' units (the default) or the 'working' ones."),
 )
 FIGURE = _panel(
     "Options",
     ("figure", "text", "Draw the result, to a .png, .pdf or .svg file."),
-    ("figure_units", "text", "For a table: 'original', 'standard_errors' or 'working'."),
+    ("figure_units", "text", "For a table: 'standard_errors' (the default), or as for --units."),
 )
-SWEEP = _panel(
+_MANY = _panel(
     "Options",
     ("csv", "text", "Write the table to this CSV file."),
     ("zip", "on", "Pair the lists' values in order, in place of making a grid."),
-    ("debias", "on", "Also give the corrected estimate."),
     ("workers", "number", "Run the settings in this many processes."),
     ("scheduler", "text", "Run them on the Dask cluster at this address (10 s to answer)."),
+)
+SWEEP = _MANY + _panel("Options", ("debias", "on", "Also give the corrected estimate."))
+# --target is the column of a table that a model predicts, so the target error is named in full.
+TUNE = _MANY + _panel(
+    "Settings",
+    ("target_rmse", "number", "Find the fewest rounds to this rmse."),
+    ("target_se", "number", "The same, in SEs of a table's worst coefficient."),
 )
 
 

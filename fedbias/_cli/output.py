@@ -1,21 +1,20 @@
 """Printing, saving and drawing what a command produced."""
 
-import glob
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedbias._base import validate
 from fedbias._base.errors import SettingError
 from fedbias._base.storage import files
-from fedbias._base.storage.record import Record, plain
-from fedbias._results.base import render
-from fedbias._results.debiased import Debiased
-from fedbias._results.result import Result
-from fedbias._results.saving import save, write_csv
-from fedbias._results.units import Convertible
+from fedbias._base.storage.record import plain
+from fedbias._results.blocks import LATEX_MARK
+from fedbias._results.outputs import check_output, write_output
+from fedbias._results.saving import as_report, save, write_csv
 
 _FIGURES = (".png", ".pdf", ".svg")
 _PAGES = (".html", ".htm")
@@ -29,7 +28,7 @@ _FOREIGN = re.compile(
 
 
 def check_destinations(given: Mapping[str, Any]) -> None:
-    """Refuse, before any work, a file that could not be written or that is also an input."""
+    """Refuse, before any work, a file that could not be written or that must not be replaced."""
     if "figure_units" in given and "figure" not in given:
         raise SettingError("--figure-units has no effect without --figure.")
     if "figure" in given and Path(given["figure"]).suffix.casefold() not in _FIGURES:
@@ -43,14 +42,16 @@ def check_destinations(given: Mapping[str, Any]) -> None:
             raise SettingError(f"--{name} cannot write a {ending} file. {advice}.")
     if "checkpoint_seconds" in given and "checkpoint" not in given:
         raise SettingError("--checkpoint-seconds has no effect without --checkpoint.")
-    taken = {path.resolve(): name for name in ("data", "plugin") for path in _inputs(given, name)}
-    taken |= {files.as_path(given["file"]).resolve(): ""} if "file" in given else {}
-    for name in ("checkpoint", "output", "csv", "figure"):
+    taken: dict[Path, str] = {}
+    for name in ("file", "checkpoint", "output", "csv", "figure"):
         if name in given:
-            files.check_writable(given[name])
             if (other := taken.setdefault(files.as_path(given[name]).resolve(), name)) != name:
-                other = f"--{other}" if other else "the input"
+                other = "the input" if other == "file" else f"--{other}"
                 raise SettingError(f"--{name} and {other} name the same file, {given[name]}.")
+            if name == "checkpoint":
+                files.check_writable(given[name])
+            elif name != "file":
+                check_output(given[name])
 
 
 def check_units(given: Mapping[str, Any], table: bool) -> None:
@@ -64,79 +65,46 @@ def check_units(given: Mapping[str, Any], table: bool) -> None:
 
 def deliver(result: Any, given: Mapping[str, Any]) -> None:
     """Print a result, a sweep's table or an array, and write the files that were asked for."""
-    units = given.get("units")
-    if units is not None:
-        if not isinstance(result, Convertible):
-            raise SettingError(f"--units does not apply to a {type(result).__name__}.")
-        result = result.in_units(units)
+    if "units" in given:
+        shown = as_report(result, "--units")._shown(given["units"])
+        result = getattr(shown, "frame", shown)
     try:
-        print(
-            json.dumps(_as_json(result), allow_nan=False)
-            if given.get("json")
-            else _text(result, units)
-        )
+        print(_printed(result, bool(given.get("json"))))
     finally:  # a closed pipe must not cost the files
         if "output" in given:
-            _write(result, given["output"], units)
+            _write(result, given["output"])
         if "csv" in given:
             write_csv(result, given["csv"])
         if given.get("figure"):
-            _draw(result, given["figure"], given.get("figure_units", units))
+            _draw(result, given["figure"], given.get("figure_units"))
 
 
-def _text(result: Any, units: str | None) -> str:
-    if hasattr(result, "columns"):
-        from fedbias._results.sweep_table import frame_blocks
+def _printed(result: Any, as_json: bool) -> str:
+    if isinstance(result, np.ndarray):
+        return json.dumps({"values": plain(result)}) if as_json else repr(result)
+    report = as_report(result, "show")
+    return json.dumps(report.to_dict(), allow_nan=False) if as_json else report.to_text()
 
-        return render(frame_blocks(result))
-    return result.to_text(units) if isinstance(result, Convertible) else repr(result)
 
-
-def _write(result: Any, path: str, units: str | None) -> None:
+def _write(result: Any, path: str) -> None:
     ending = Path(path).suffix.casefold()
     if path.casefold().endswith(".csv"):
         write_csv(result, path)
     elif ending in _PAGES:
         from fedbias.plot._page import write_html
 
-        write_html(result, path, units=units)
+        write_html(result, path)
     elif ending == ".tex":
-        text = _latex(result, units).encode(errors="backslashreplace")
-        files.replace(path, lambda file: file.write(text))
+        text = as_report(result, "LaTeX").to_latex()
+        write_output(path, LATEX_MARK + text.removeprefix(LATEX_MARK))
     else:
         save(result, path)
 
 
-def _latex(result: Any, units: str | None) -> str:
-    if hasattr(result, "columns"):
-        from fedbias._results.sweep_table import SweepTable
-
-        result = SweepTable(result)
-    if not hasattr(result, "to_latex"):
-        raise SettingError("An array cannot be written as LaTeX.")
-    return str(result.to_latex() if units is None else result.to_latex(units))
-
-
-def _inputs(given: Mapping[str, Any], name: str) -> Iterator[Path]:
-    for text in given.get(name, ()):
-        yield (path := files.as_path(text))
-        yield from map(Path, glob.glob(str(path)))  # noqa: PTH207 - the pattern may be absolute
-
-
-def _as_json(result: Any) -> Any:
-    if isinstance(result, Result):
-        low, high = result.interval()
-        extra = {"plain": result.plain} if isinstance(result, Debiased) else {}
-        return result.to_dict() | plain({"low": low, "high": high} | extra)
-    if hasattr(result, "columns"):
-        return {"rows": plain(result.to_dict("records"))}
-    return plain(result if isinstance(result, Record) else {"values": result})
-
-
 def _draw(result: Any, path: str, units: str | None) -> None:
-    from fedbias.plot._figures import figures_of
+    from fedbias.plot._page import draw
 
-    if not (figures := figures_of(result, units)):
+    drawing = draw(as_report(result, "--figure"), Path(path).suffix[1:].casefold(), units)
+    if drawing is None:
         raise SettingError(f"This {type(result).__name__} has no figure; leave --figure out.")
-    image = figures[0].image(Path(path).suffix[1:].casefold())
-    files.replace(path, lambda file: file.write(image))
+    write_output(path, drawing.image)

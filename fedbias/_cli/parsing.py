@@ -103,8 +103,9 @@ def build_plugins(values: dict[str, Any]) -> dict[str, Any]:
             if isinstance(values["clients"], list):
                 raise SettingError("--clients cannot be an axis when it splits a table.")
             table["clients"] = values["clients"]
-        if "weights" in table:
-            table["weights"] = _weights(table["weights"])
+        for option in TABLE:
+            if option.name in ("weights", "site_rows") and option.name in table:
+                table[option.name] = _by_client(option, table[option.name])
         if "objective" not in values:
             values["objective"] = guess_objective(table)
     for kind in registry.CONTRACTS.keys() & values.keys():
@@ -186,16 +187,17 @@ def _plugin(kind: str, given: Any, table: Mapping[str, Any]) -> Any:
     return registry.resolve(kind, name, {**table, **arguments})
 
 
-def _weights(text: str) -> Any:
-    """Read "a=1,b=2" as weights by name, and "1,2" as weights in the clients' order."""
+def _by_client(option: Option, text: str) -> Any:
+    """Read "a=1,b=2" as numbers by name, and "1,2" as numbers in the clients' order."""
     if "=" not in text and "," not in text:
         return text
-    option = next(option for option in TABLE if option.name == "weights")
     parts = [part.rpartition("=") for part in text.split(",")]
     numbers = [_number(option, number) for _, _, number in parts]
     names = [name for name, _, _ in parts]
     if any(names) and len({*names} - {""}) < len(names):
-        raise SettingError(f"--weights must name each client once, as in a=1,b=2, not {text!r}.")
+        raise SettingError(
+            f"{option.flag} must name each client once, as in a=1,b=2, not {text!r}."
+        )
     return dict(zip(names, numbers, strict=True)) if any(names) else numbers
 
 

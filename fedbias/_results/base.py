@@ -1,98 +1,90 @@
-"""What every result can do: print in a terminal and in a notebook, and say where it came from."""
+"""What every result can do: show itself in four formats, and say where it came from."""
 
+import dataclasses
 import functools
+import math
+import os
 import platform
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fedbias._base import formatting, validate
-from fedbias._base.latex import escape_latex, latex_table
-from fedbias._base.storage.record import Record
+from fedbias._base import validate
+from fedbias._base.errors import SettingError
+from fedbias._base.storage.record import Record, plain
 from fedbias._base.validate import Array
 from fedbias._version import __version__
+
+from .blocks import Block, Document
+from .outputs import check_output
 
 _LISTED = 8  # numbers of a setting that has one for each client
 
 
-@dataclass(frozen=True)
-class Table:
-    """A table of text.
-
-    Attributes:
-        text: The columns that hold names; the others hold numbers.
-        aside: Whether it only describes the input, so that a paper would not print it.
-    """
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text: Collection[int] = (0,)
-    aside: bool = False
-
-
-Block = str | Table
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Report(Record):
-    """A record that shows itself as lines of text and tables."""
+    """A record that shows itself. A subclass gives its fields, `_title` and `_blocks`."""
 
-    def _blocks(self) -> list[Block]:
+    _DERIVED: ClassVar[tuple[str, ...]] = ()  # the properties that JSON gives beside the fields
+
+    def _title(self) -> str:
         raise NotImplementedError
 
-    def _shown(self) -> list[Block]:
-        """Return the blocks that a reader sees, which may be those of a converted copy."""
-        return self._blocks()
+    def _blocks(self) -> Iterable[Block]:
+        return ()
+
+    def _values(self) -> dict[str, Any]:
+        """Return what JSON holds, but for the verdict."""
+        names = [item.name for item in dataclasses.fields(self) if not item.name.startswith("_")]
+        return {name: getattr(self, name) for name in (*names, *self._DERIVED)}
+
+    def _shown(self, units: str | None) -> Self:
+        """Return the result that a reader sees, which may be a converted copy."""
+        if units is not None:
+            raise SettingError(f"units= does not apply to a {type(self).__name__}.")
+        return self
+
+    def _document(self, units: str | None = None) -> Document:
+        shown = self._shown(units)
+        return Document(shown._title(), shown._blocks())
 
     def __repr__(self) -> str:
-        return render(self._shown())
+        return self.to_text()
 
     def _repr_html_(self) -> str:
-        return render_html(self._shown())
+        return self._document().html()
 
-    def to_latex(self) -> str:
-        """Return the printed tables for LaTeX with booktabs, and the other lines as comments."""
-        return render_latex(self._shown())
+    def to_text(self, units: str | None = None) -> str:
+        """Return what `print` shows; for a table, in its own units unless `units="working"`."""
+        return self._document(units).text()
 
+    def to_latex(self, units: str | None = None, columns: Sequence[str] | None = None) -> str:
+        """Return the printed tables for LaTeX with booktabs, and the other lines as comments.
 
-def render(blocks: Sequence[Block]) -> str:
-    """Lay out lines and tables for a terminal."""
-    return "\n".join(
-        formatting.printable(block)
-        if isinstance(block, str)
-        else formatting.text_table(block.header, block.rows)
-        for block in blocks
-    )
+        Args:
+            units: As for `to_text`.
+            columns: Headings of the printed tables, to make one table of those columns.
+        """
+        return self._document(units).latex([columns] if isinstance(columns, str) else columns)
 
+    def to_dict(self, units: str | None = None) -> dict[str, Any]:
+        """Return the attributes and any "verdict" as strict JSON values, in the printed units.
 
-def render_html(blocks: Sequence[Block]) -> str:
-    """Lay out lines and tables as HTML."""
-    return "".join(
-        f"<p>{formatting.escape_html(block)}</p>"
-        if isinstance(block, str)
-        else formatting.html_table(block.header, block.rows, block.text)
-        for block in blocks
-        if block
-    )
+        NaN becomes None, and infinity "inf".
+        """
+        return dict(plain(self._document(units).json() | self._values_in(units)))
 
+    def _values_in(self, units: str | None) -> dict[str, Any]:
+        return self._shown(units)._values()
 
-def render_latex(blocks: Sequence[Block]) -> str:
-    """Lay out the tables as LaTeX, below the lines as comments; if none, the lines as text."""
-    lines = [escape_latex(block) for block in blocks if isinstance(block, str) and block]
-    tables = [block for block in blocks if isinstance(block, Table) and not block.aside]
-    if not tables:
-        return "\n\n".join(lines) + "\n"
-    written = (latex_table(each.header, each.rows, each.text) + "\n" for each in tables)
-    return "".join(f"% {line}\n" for line in lines) + "\n\\medskip\n".join(written)
-
-
-def table(columns: Mapping[str, Sequence[str]]) -> Table:
-    """Build a table from its columns."""
-    return Table(list(columns), list(zip(*columns.values(), strict=True)))
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this to `path`, atomically; `fedbias.load` reads it back."""
+        check_output(path)
+        super().save(path)
 
 
 def headline(settings: Mapping[str, Any]) -> str:
@@ -107,7 +99,7 @@ def headline(settings: Mapping[str, Any]) -> str:
 
 
 def brief(value: object) -> str:
-    """Write a setting, with a long list of numbers summed up.
+    """Write a setting, with a long list of numbers summed up; nothing for None or NaN.
 
     >>> brief(1 / 24), brief([1, 4]), brief([1, 4] * 50)
     ('0.0416667', '[1, 4]', '[100 values from 1 to 4]')
@@ -117,13 +109,13 @@ def brief(value: object) -> str:
         numbers = list(map(float, found[0].split(",")))
         return f"{len(numbers):,} values from {min(numbers):.6g} to {max(numbers):.6g}"
 
-    if isinstance(value, float):
-        return f"{value:.6g}"
+    if value is None or isinstance(value, float):
+        return "" if value is None or math.isnan(value) else f"{value:.6g}"
     number = r"-?\d+(\.\d+)?(e[-+]\d+)?"
     return re.sub(rf"(?<=[\[(]){number}(, {number}){{{_LISTED},}}(?=[\])])", summed_up, str(value))
 
 
-def half_width(stderr: Array, chains: int, level: float = 0.95) -> Array:
+def half_width(stderr: Array, chains: int | Array, level: float = 0.95) -> Array:
     """Return half the width of the Student-t interval for a mean over `chains` chains."""
     from scipy.special import stdtrit  # slow to import, and a prediction does not need it
 

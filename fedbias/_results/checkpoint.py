@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .base import Report, Table
+from .base import Report
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -18,10 +18,10 @@ class Checkpoint(Report):
     verb: str
     content: dict[str, Any]
 
-    def _blocks(self) -> list[str | Table]:
+    def _title(self) -> str:
         if self.verb == "sweep":
             finished = sum("rows" in entry for entry in self.content["entries"].values())
             done = f"{finished} of {len(self.content['settings'])} settings are finished"
         else:
             done = f"it resumes from round {self.content['chains']['position']:,}, burn-in included"
-        return [f"Checkpoint of a {self.verb}: {done}. Repeat the call to get its result."]
+        return f"Checkpoint of a {self.verb}: {done}. Repeat the call to get its result."

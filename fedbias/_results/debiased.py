@@ -1,31 +1,19 @@
 """What `debias` returns."""
 
-import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import numpy as np
 
 from fedbias._base.formatting import with_error
-from fedbias._base.storage.record import plain as as_json
 from fedbias._base.validate import Array
 
-from .base import Block, half_width, headline
+from .base import half_width, headline
+from .blocks import Block, Columns, Note, Verdict
 from .result import Result
-from .units import ORIGINAL
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-_COSTS = (
-    "cost_in_rounds",
-    "cost_in_rows",
-    "variance_ratio",
-    "variance_ratio_stderr",
-    "break_even_rounds",
-)
 _BATCHES = {None: "", 0: ", half 0", 1: ", half 1"}
 
 
@@ -34,6 +22,7 @@ class Debiased(Result):
     """A corrected estimate. `mean` is that estimate, and `bias` is what remains of the bias.
 
     `gradients` counts all levels. `drift` and `prediction` are None; each level has its own.
+    The variance ratio and the break-even rest on the optimiser's units, whichever are shown.
 
     Attributes:
         method: "richardson", "jackknife" or "prediction"; after "auto", the one that was chosen.
@@ -57,6 +46,16 @@ class Debiased(Result):
     # Files of format version 1 have neither, and used whole batches.
     halves: tuple[int | None, ...] = ()
     _batches: tuple[float, ...] = ()  # the rows that each level read, over the plain one's
+
+    _DERIVED = (
+        *Result._DERIVED,
+        "plain",
+        "cost_in_rounds",
+        "cost_in_rows",
+        "variance_ratio",
+        "variance_ratio_stderr",
+        "break_even_rounds",
+    )
 
     @property
     def plain(self) -> Result:
@@ -99,10 +98,11 @@ class Debiased(Result):
 
             (V_cured − V_plain) / (|b_plain|² − |b_cured|²)
         """
+        cured = self._unconverted
         added = np.subtract(*(squares.mean() for squares in self._squares()))
         # Sampling error inflates a measured square by its variance.
         after, before = (
-            max(float(r.bias @ r.bias - r.stderr @ r.stderr), 0.0) for r in (self, self.plain)
+            max(float(r.bias @ r.bias - r.stderr @ r.stderr), 0.0) for r in (cured, cured.plain)
         )
         if math.isnan(added):
             return math.nan
@@ -113,43 +113,43 @@ class Debiased(Result):
         )
         return float(added / (before - after)) if seen else 0.0
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the fields as strict JSON values, with what the cure costs."""
-        return super().to_dict() | {name: as_json(getattr(self, name)) for name in _COSTS}
-
     def _squares(self) -> tuple[Array, Array]:
         """Return each chain's share of the cured and plain variances, times the rounds in all."""
-        if self.averages is None or (plain := self.plain.averages) is None:
+        cured, plain = self._unconverted.averages, self._unconverted.plain.averages
+        if cured is None or plain is None:
             return np.full(self.chains, np.nan), np.full(self.chains, np.nan)
         cured, plain = (
             np.square(a - a.mean(0)).sum(1) * self.rounds * self.chains / (self.chains - 1)
-            for a in (self.averages - self.averages[0], plain - plain[0])
+            for a in (cured - cured[0], plain - plain[0])
         )
         return self.cost_in_rounds * cured, plain
 
-    def _converted(self, matrix: Array) -> Self:
-        levels = tuple(level.in_units(ORIGINAL) for level in self.levels)
-        return dataclasses.replace(super()._converted(matrix), levels=levels)
+    def _frame(self) -> dict[str, Any]:
+        columns = {k: v for k, v in super()._frame().items() if k not in ("predicted", "drift")}
+        return columns | {"plain_bias": self.plain.bias, "plain_stderr": self.plain.stderr}
 
-    def to_frame(self) -> "pd.DataFrame":
-        """Return one row per coordinate, with the plain bias beside the remaining one."""
-        frame = super().to_frame().drop(columns=["predicted", "drift"])
-        return frame.assign(plain_bias=self.plain.bias, plain_stderr=self.plain.stderr)
+    def _title(self) -> str:
+        return f"Debiased {headline(self.settings)}"
 
-    def _columns(self) -> dict[str, list[str]]:
-        return {"plain bias": self.plain._estimates(), "remaining bias": self._estimates()}
-
-    def _totals(self) -> list[Block]:
-        remaining = f"The norm of the remaining bias is {self._norm_of(slice(None))}."
-        return [remaining, "Before the correction:", *self.plain._totals()]
-
-    def _norm_columns(self) -> dict[str, Callable[[slice], str]]:
-        return {"plain norm": self.plain._norm_of, "remaining norm": self._norm_of}
+    def _blocks(self) -> Iterator[Block]:
+        yield from super()._blocks()
+        yield from self._one_run()
 
     def _compared(self) -> dict[str, Result]:
         return {"federated": self.plain, "debiased": self}
 
-    def _title(self) -> list[str]:
+    def _columns(self) -> Columns:
+        return {"plain bias": self.plain._estimates(), "remaining bias": self._estimates()}
+
+    def _totals(self) -> Iterator[Block]:
+        yield from self.plain._totals()
+        remaining = self._norm_of(slice(None))
+        yield Note(f"Those are before the correction; the remaining bias has norm {remaining}.")
+
+    def _norms(self) -> dict[str, Callable[[slice], str]]:
+        return {"plain norm": self.plain._norm_of, "remaining norm": self._norm_of}
+
+    def _closing(self) -> Iterator[Block]:
         halves = self.halves or (None,) * len(self.levels)
         levels = " ".join(
             f"{weight:+.4g}·x({step:.4g}{_BATCHES[half]})"
@@ -157,17 +157,14 @@ class Debiased(Result):
         )
         estimate = "x minus its predicted bias" if self.method == "prediction" else levels
         cost = f"{self.total_rounds:,} rounds a chain, {self.gradients:.2g} gradients in all"
-        return [
-            f"Debiased {headline(self.settings)}",
-            self.reason,
-            f"Estimate: {estimate}; {cost}.",
-            *self._one_run(),
-        ]
+        yield Note(self.reason)
+        yield Note(f"Estimate: {estimate}; {cost}.")
+        yield from super()._closing()
 
-    def _one_run(self) -> list[str]:
-        """Say what the cure costs a real federation."""
+    def _one_run(self) -> Iterator[Verdict]:
+        """Say what the cure costs a real federation, and whether it pays."""
         if self.method != "prediction" and len(self.levels) == 1:
-            return []
+            return
         models = ", with three models in a message," if self.method == "jackknife" else ""
         rounds_taken, rows_read = (
             "the same" if factor == 1 else f"{factor:g} times the"
@@ -175,12 +172,15 @@ class Debiased(Result):
         )
         cost = f"One real run takes {rounds_taken} rounds{models} and {rows_read} rows."
         if not self.rounds or math.isnan(self.variance_ratio):
-            return [cost]
-        verdict = "the plain estimate is always the better one, as far as this measurement shows"
+            yield Verdict(cost)
+            return
+        pays = "the plain estimate is always the better one, as far as this measurement shows"
         if (rounds := self.break_even_rounds) <= 1:
-            verdict = "the cure pays at any length"
+            pays = "the cure pays at any length"
         elif math.isfinite(rounds):
             even = math.ceil(float(f"{rounds:.2g}"))
-            verdict = f"the plain estimate is the better one below {even:,} rounds"
+            pays = f"the plain estimate is the better one below {even:,} rounds"
         ratio = with_error(self.variance_ratio, self.variance_ratio_stderr)
-        return [cost, f"At equal rounds it has {ratio} times the plain variance, and {verdict}."]
+        yield Verdict(
+            f"{cost} At equal rounds it has {ratio} times the plain variance, and {pays}."
+        )

@@ -1,35 +1,33 @@
 """A prediction that a result holds back until it is read."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from .prediction import Prediction
 
 
 class Pending(NamedTuple):
-    """What a result holds in place of its prediction. Printing calls for it only if `shown`."""
+    """What a result is given in place of its prediction. Printing calls for it only if `shown`."""
 
     predict: Callable[[], Prediction | None]
     shown: bool
 
 
-class MayDefer:
-    """Resolves a `Pending` field `prediction` before any reader, or `vars`, can see it."""
+class LazyPrediction:
+    """The field `prediction`, which resolves a `Pending` when it is first read."""
 
-    if not TYPE_CHECKING:  # where it would make every misspelt attribute pass
+    def __set__(self, result: object, value: Prediction | Pending | None) -> None:
+        vars(result)["prediction"] = value
 
-        def __getattribute__(self, name: str) -> Any:
-            if name in ("prediction", "__dict__"):
-                held = object.__getattribute__(self, "__dict__")
-                if isinstance(pending := held.get("prediction"), Pending):
-                    held["prediction"] = pending.predict()
-            return object.__getattribute__(self, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    def __get__(self, result: object, owner: type) -> Prediction | None:
+        if result is None:  # a dataclass asks so for the field's default
+            return None
+        held: Prediction | Pending | None = vars(result)["prediction"]
+        if isinstance(held, Pending):
+            vars(result)["prediction"] = held = held.predict()
+        return held
 
 
-def is_too_dear_to_show(result: MayDefer) -> bool:
+def is_too_dear_to_show(result: object) -> bool:
     """Say whether printing `result` should leave its prediction unmade."""
-    held = object.__getattribute__(result, "prediction")
-    return isinstance(held, Pending) and not held.shown
+    return isinstance(held := vars(result)["prediction"], Pending) and not held.shown

@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,12 +15,10 @@ from fedbias._base.latex import escape_latex
 from fedbias._base.storage.record import Record
 from fedbias._base.validate import Array
 
-from .base import Report, Table, headline
-from .formula import Latex, Part, Summand, Text
-from .units import WORKING, units_note
-
-if TYPE_CHECKING:
-    import pandas as pd
+from .base import headline
+from .blocks import Block, Note
+from .formula import Latex, Text
+from .units import IN_UNITS, WORKING, Convertible
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +51,15 @@ class Term(Record):
     @property
     def monomial(self) -> str:
         """The term's powers of γ and N as text, such as "γ²/N"."""
-        return Text().monomial(self.step_order, self.client_order)
+        return Text().monomial(*self._orders)
+
+    @property
+    def _orders(self) -> tuple[int, int]:
+        return self.step_order, self.client_order
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Expansion(Report):
+class Expansion(Convertible):
     """The bias as a series in the step size γ and in 1/N, up to γ³.
 
     Attributes:
@@ -64,17 +67,11 @@ class Expansion(Report):
         in_clients: Whether 1/N is a variable. If not, the series is in γ alone, at a fixed N.
         in_steps: Whether H is a variable. Each power of it then has a term of its own.
         step_sizes: Where the bias was predicted to find the coefficients; if H is a variable, at 1.
-        coordinates: The coordinates' names.
-        settings: The method, with defaults filled in.
-        versions: Of fedbias and the libraries that it used.
     """
 
     terms: tuple[Term, ...]
     in_clients: bool
     step_sizes: Array
-    coordinates: tuple[str, ...]
-    settings: dict[str, Any]
-    versions: dict[str, str]
     in_steps: bool = False
 
     def at(self, local_steps: int) -> "Expansion":
@@ -82,15 +79,19 @@ class Expansion(Report):
         steps, terms = validate.count("local_steps", local_steps), []
         if not self.in_steps:
             raise SettingError("This law is not a formula in H; use expand(local_steps='H').")
-        for orders, group in itertools.groupby(
-            self.terms, lambda t: (t.step_order, t.client_order)
-        ):
+        for _, group in itertools.groupby(self.terms, lambda term: term._orders):
             each = list(group)
             scaled = [np.array([t.value, t.error]) * float(steps) ** t.local_order for t in each]
             value, error = np.sum(scaled, 0)
-            terms.append(Term(*orders, value * (abs(value) > error), error, each[0].complete))
+            value *= abs(value) > error
+            terms.append(
+                Term(each[0].step_order, each[0].client_order, value, error, each[0].complete)
+            )
         settings = self.settings | {"local_steps": steps}
-        return dataclasses.replace(self, terms=tuple(terms), in_steps=False, settings=settings)
+        working = self._working and self._unconverted.at(steps)
+        return dataclasses.replace(
+            self, terms=tuple(terms), in_steps=False, settings=settings, _working=working
+        )
 
     def powers(self, step_order: int, client_order: int = 0) -> dict[int, Array]:
         """Return the coefficient of γ^step_order / N^client_order as {power of H: factor}."""
@@ -107,11 +108,9 @@ class Expansion(Report):
         return self._terms(step_order, client_order)[0]
 
     def _terms(self, step_order: int, client_order: int) -> list[Term]:
-        orders = [(term.step_order, term.client_order) for term in self.terms]
-        pairs = zip(self.terms, orders, strict=True)
-        if found := [term for term, each in pairs if each == (step_order, client_order)]:
+        if found := [term for term in self.terms if term._orders == (step_order, client_order)]:
             return found
-        known = ", ".join(map(str, dict.fromkeys(orders)))
+        known = ", ".join(dict.fromkeys(str(term._orders) for term in self.terms))
         why = "" if self.in_clients else " (the number of clients is fixed, so 1/N has no terms)"
         raise SettingError(f"There is no term ({step_order}, {client_order}){why}; try {known}.")
 
@@ -131,7 +130,7 @@ class Expansion(Report):
     def _meeting(self) -> tuple[float, int]:
         """Return a and p for a crossover of a γᵖ."""
         self.term(1, 1)  # refuses a series in γ alone
-        leading = {t.client_order: t for t in reversed(self.terms) if t.value.any()}
+        leading = {t.client_order: t for t in reversed(self._unconverted.terms) if t.value.any()}
         if 0 not in leading or 1 not in leading:
             return (0.0 if 0 in leading else math.inf), 0
         factor = np.linalg.norm(leading[1].value) / np.linalg.norm(leading[0].value)
@@ -139,62 +138,56 @@ class Expansion(Report):
 
     def formula(self, coordinate: int = 0) -> str:
         """Return one coordinate's series; a † marks the leading order in the noise."""
-        return Text(self.in_steps).series(self._summands(coordinate))
+        return Text(self.in_steps).series(self.terms, coordinate)
 
-    def to_latex(self) -> str:
+    def to_latex(self, units: str | None = None, columns: Sequence[str] | None = None) -> str:
         """Return every coordinate's series, rounded to its errors, in amsmath's `align*`."""
-        many, writer = len(self.coordinates) > 1, Latex(self.in_steps)
+        if columns is not None:
+            raise SettingError("A law is written as formulas, so it has no columns to choose.")
+        many, terms = len(self.coordinates) > 1, self._shown(units).terms
         lines = [
             r"\operatorname{bias}"
             + (rf"_{{\text{{{escape_latex(name)}}}}}" if many else "")
-            + f" &= {writer.series(self._summands(index))}"
+            + f" &= {Latex(self.in_steps).series(terms, index)}"
             for index, name in enumerate(self.coordinates)
         ]
         return "\\begin{align*}\n" + " \\\\\n".join(lines) + "\n\\end{align*}\n"
 
-    def _summands(self, index: int) -> list[Summand]:
-        found = []
-        for orders, group in itertools.groupby(
-            self.terms, lambda t: (t.step_order, t.client_order)
-        ):
-            terms = [term for term in group if term.value[index]][::-1]
-            parts = [Part(t.value[index], t.error[index], t.local_order) for t in terms]
-            found += [Summand(*orders, parts, terms[0].complete)] if terms else []
-        return found
+    def _converted(self, matrix: Array) -> Self:
+        def converted(term: Term) -> Term:
+            # The errors' correlations are not known, so these are bounds.
+            error, stderr = abs(matrix) @ term.error, abs(matrix) @ term.stderr
+            value = np.where(abs(matrix @ term.value) > error, matrix @ term.value, 0.0)
+            return dataclasses.replace(term, value=value, error=error, stderr=stderr)
 
-    def to_frame(self) -> "pd.DataFrame":
-        """Return one row per term and coordinate."""
-        import pandas as pd
+        return dataclasses.replace(self, terms=tuple(map(converted, self.terms)))
 
-        rows = [
-            (t.monomial, t.step_order, t.client_order, name, t.value[i], t.error[i], t.complete)
-            for t in self.terms
-            for i, name in enumerate(self.coordinates)
-        ]
-        names = ["term", "step_order", "client_order", "coordinate", "value", "error", "complete"]
-        return pd.DataFrame(rows, columns=names).assign(
-            stderr=np.concatenate([term.stderr for term in self.terms]),
-            local_order=np.repeat([term.local_order for term in self.terms], len(self.coordinates)),
-            units=WORKING,
-        )
+    def _frame(self) -> dict[str, Any]:
+        def column(name: str) -> Array:
+            dim = len(self.coordinates)
+            return np.concatenate([np.broadcast_to(getattr(t, name), dim) for t in self.terms])
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the fields as strict JSON values, and their "units"."""
-        return super().to_dict() | {"units": WORKING}
+        return {
+            "term": column("monomial"),
+            **{name: column(name) for name in ("step_order", "client_order")},
+            "coordinate": self.coordinates * len(self.terms),
+            **{k: column(k) for k in ("value", "error", "complete", "stderr", "local_order")},
+        }
 
-    def _blocks(self) -> list[str | Table]:
+    def _title(self) -> str:
+        return f"Bias law of {headline(self.settings)}"
+
+    def _blocks(self) -> Iterator[Block]:
         many = len(self.coordinates) > 1
-        formulas = [
-            f"bias{f'[{name}]' if many else ''} = {self.formula(index)}"
-            for index, name in enumerate(self.coordinates)
-        ]
-        partial = ", ".join(dict.fromkeys(t.monomial for t in self.terms if not t.complete))
-        notes = [f"† Known only to leading order in the noise: {partial}."] if partial else []
+        for index, name in enumerate(self.coordinates):
+            yield Note(f"bias{f'[{name}]' if many else ''} = {self.formula(index)}")
+        if partial := ", ".join(dict.fromkeys(t.monomial for t in self.terms if not t.complete)):
+            yield Note(f"† Known only to leading order in the noise: {partial}.")
         errors = "Sampling" if any(t.stderr.any() for t in self.terms) else "Numerical"
-        notes.append(f"{errors} errors are below {max(t.error.max() for t in self.terms):.0e}.")
+        yield Note(f"{errors} errors are below {max(t.error.max() for t in self.terms):.0e}.")
         factor, power = self._meeting() if self.in_clients and not self.in_steps else (0.0, 0)
         if 0 < factor < math.inf:
             step = f"{'/' if power < 0 else ' '}{Text().power('γ', abs(power))}" if power else ""
-            notes.append(f"More clients stop helping near N = {factor:.4g}{step}.")
-        notes += [units_note(WORKING)] if self.coordinates != ("x",) else []
-        return [f"Bias law of {headline(self.settings)}", *formulas, *notes]
+            yield Note(f"More clients stop helping near N = {factor:.4g}{step}.")
+        if self.coordinates != ("x",):
+            yield Note(self._units_note() or f"Coefficients are {IN_UNITS[WORKING]}.")

@@ -1,27 +1,28 @@
 """What `forecast` returns."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from fedbias._base.formatting import with_error
-from fedbias._base.storage.record import Record, plain
+from fedbias._base.formatting import estimate
+from fedbias._base.storage.record import Record
 from fedbias._base.validate import Array
 
-from .base import Table, headline, table
-from .pooled import rows_report
-from .units import Convertible
+from .base import headline
+from .blocks import Block, Cells, Columns, Note, Table
+from .pooled import Biased, in_se, rows_report, verdict
+from .units import IN_UNITS, ORIGINAL, WORKING
 
 if TYPE_CHECKING:
     import pandas as pd
 
 START, BIAS, SPREAD = "what is left of the start", "stationary bias", "spread between runs"
 RESOLVED = 3  # standard errors, from which on a part is told from zero
-_MOST_LISTED = 30  # coordinates in print
 _ROUNDING = 1.005  # a ratio of two numbers that print alike
-_SCORES = ("rmse", "worst_se", "excess_loss")
+_SCORES = tuple(n + end for n in ("rmse", "worst_se", "excess_loss") for end in ("", "_stderr"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,7 +44,7 @@ class Curve(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Forecast(Convertible):
+class Forecast(Biased):
     """The error of one run's estimate, the mean of its last iterates. Vectors have shape (dim,).
 
     rmse² = |bias|² + |std|², and bias = transient + stationary_bias.
@@ -54,24 +55,17 @@ class Forecast(Convertible):
         std: The estimate's standard deviation between runs.
         stationary_bias: The bias of an endless run; NaN if it was not found, as `message` says.
         stationary_stderr: Its standard error.
-        optimum: The root of the weighted mean gradient.
         models: The models that the run trains side by side; more than one under a cure.
         gradients: The client gradients that the run takes.
         rows: The rows of data that those read; None where there are none to count.
         chains: The runs that were simulated; 1 if nothing is random.
         message: What else to know of these numbers, if anything.
-        coordinates: The coordinates' names.
-        fit: For a table, the pooled fit's uncertainty, units and rows.
-        settings: The settings, with defaults filled in.
-        versions: Of fedbias and the libraries that it used.
     """
 
-    bias: Array
     bias_stderr: Array
     std: Array
     stationary_bias: Array
     stationary_stderr: Array
-    optimum: Array
     _points: Curve
     models: int
     gradients: float
@@ -79,8 +73,9 @@ class Forecast(Convertible):
     chains: int
     message: str
     _original: "Forecast | None"  # for a table, the same in its own units
-    coordinates: tuple[str, ...]
-    versions: dict[str, str]
+
+    _DERIVED = ("rounds", "tail", *_SCORES, "transient")
+    _TOTALS = ("rmse", "rmse_stderr", "curve")
 
     @property
     def rounds(self) -> int:
@@ -154,34 +149,46 @@ class Forecast(Convertible):
         frame.insert(after + 1, "stationary_stderr", self._parts()[BIAS][1])
         return frame
 
-    def to_frame(self) -> "pd.DataFrame":
-        """Return one row per coordinate."""
-        import pandas as pd
+    def _values(self) -> dict[str, Any]:
+        return super()._values() | {"curve": self._points}
 
+    def _frame(self) -> dict[str, Any]:
         names = ("bias", "bias_stderr", "std", "transient", "stationary_bias", "stationary_stderr")
-        columns = {"coordinate": self.coordinates, "rmse": np.hypot(self.bias, self.std)}
-        columns |= {name: getattr(self, name) for name in (*names, "optimum")}
-        fit = {} if self.fit is None else {"fit_stderr": self.fit.stderr}
-        return pd.DataFrame(columns | fit | {"units": self.units})
+        columns = {"coordinate": self.coordinates, "rmse": self._rmses}
+        return columns | {k: getattr(self, k) for k in (*names, "optimum")} | self._against_fit()
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the attributes as strict JSON values, with the curve under "curve"."""
-        fields = super().to_dict() | {"curve": self._points.to_dict()}
-        names = ["rounds", "tail", *_SCORES, *(f"{name}_stderr" for name in _SCORES), "transient"]
-        return {name: plain(getattr(self, name)) for name in names} | fields
+    @property
+    def _rmses(self) -> Array:
+        return np.asarray(np.hypot(self.bias, self.std))
 
     def _converted(self, matrix: Array) -> Self:
         return cast(Self, self._original)
 
-    def _blocks(self) -> list[str | Table]:
-        return [
-            f"Forecast for {headline(self.settings)}",
-            self._estimate(),
-            cast(Forecast, self._working or self)._totals(),
-            *self._coordinates(),
-            *([self.message] if self.message else []),
-            *rows_report(self.fit),
-        ]
+    def _title(self) -> str:
+        return f"Forecast for {headline(self.settings)}"
+
+    def _blocks(self) -> Iterator[Block]:
+        if self.fit is not None and self.worst_se is not None:
+            yield from self.in_units(ORIGINAL)._verdict()
+        yield Note(self._estimate())
+        yield self._unconverted._totals()
+        if self.fit is not None or len(self.bias) > 1:
+            yield self._by_coordinate(self._columns(), by=self._rmses)
+        yield Note(self._units_note())
+        yield Note(self.message)
+        yield from rows_report(self.fit)
+
+    def _verdict(self) -> Iterator[Block]:
+        """Judge the worst coefficient, in the table's units."""
+        assert self.fit is not None
+        ratios, points = in_se(self._rmses, self.fit.stderr), self._points
+        listed = points.worst_se[-1] <= _ROUNDING * ratios.max()
+        name = (
+            self.coordinates[ratios.argmax()] if listed else "an intercept at the features' means"
+        )
+        subject = f"After {self.rounds:,} round{'s' * (self.rounds > 1)}, a run typically ends"
+        size, slack = points.worst_se[-1:], 2 * points.worst_se_stderr[-1:]
+        yield from verdict(self.fit, subject, [name], size, slack)
 
     def _estimate(self) -> str:
         what = (
@@ -200,42 +207,29 @@ class Forecast(Convertible):
         )
 
     def _totals(self) -> Table:
-        rows = [["rmse", _shown(self.rmse, self.rmse_stderr)]]
+        points = self._points
+        rows = {"rmse": estimate(self.rmse, self.rmse_stderr)}
         for name, (size, doubt) in self._parts().items():
             resolved = size >= RESOLVED * doubt or name == SPREAD
             text = f"{size:.3g}" if resolved else f"under {size + 2 * doubt:.2g}"
-            rows.append([f"  {name}", "unknown" if math.isnan(size) else text])
+            rows[f"  {name}"] = "unknown" if math.isnan(size) else text
         if self.excess_loss is not None:
-            rows.append(["excess loss", _shown(self.excess_loss, self.excess_loss_stderr)])
+            rows["excess loss"] = estimate(self.excess_loss, points.excess_loss_stderr[-1])
         if self.worst_se is not None:
-            rows.append(["worst coefficient, in SEs", _shown(self.worst_se, self.worst_se_stderr)])
+            rows["worst coefficient, in SEs"] = estimate(self.worst_se, points.worst_se_stderr[-1])
         source = f"over {self.chains:,} runs" if self.chains > 1 else "exactly"
-        units = "" if self.fit is None else ", in the optimiser's units"
-        return Table([f"Distance from the optimum{units}", source], rows)
+        units = "" if self.fit is None else f", {IN_UNITS[WORKING]}"
+        return Table({f"Distance from the optimum{units}": [*rows], source: [*rows.values()]})
 
-    def _coordinates(self) -> list[str | Table]:
-        if self.fit is None and not 1 < len(self.bias) <= _MOST_LISTED:
-            return []
-        rmse = np.hypot(self.bias, self.std)
-        numbers = {"optimum": self.optimum, "bias": self.bias, "std": self.std, "rmse": rmse}
-        listed, unlisted = np.arange(len(rmse)), []
-        if self.fit is not None:
-            with np.errstate(divide="ignore", invalid="ignore"):
-                ratios = rmse / self.fit.stderr
-            numbers = {"pooled fit": numbers.pop("optimum"), "its SE": self.fit.stderr} | numbers
-            numbers["rmse/SE"], listed = ratios, np.sort(np.argsort(-ratios)[:_MOST_LISTED])
-            if self.worst_se is not None and self.worst_se > _ROUNDING * ratios.max():
-                where = "means" if self._working else "zeros"
-                unlisted = [f"The worst coefficient is an intercept at the features' {where}."]
-        columns = {"": [self.coordinates[index] for index in listed]}
-        columns |= {name: [f"{v:.3g}" for v in values[listed]] for name, values in numbers.items()}
-        cut = [f"These are the {len(listed)} worst of {len(rmse):,}."] * (len(listed) < len(rmse))
-        return ["", table(columns), *cut, *unlisted, *self._units_note()]
+    def _columns(self) -> Columns:
+        numbers = {"bias": self.bias, "std": self.std, "rmse": self._rmses}
+        if self.fit is None:
+            numbers = {"optimum": self.optimum} | numbers
+        else:
+            numbers = {"pooled fit": self.optimum, "its SE": self.fit.stderr} | numbers
+            numbers["rmse/SE"] = in_se(self._rmses, self.fit.stderr)
+        return {name: Cells("{:.3g}".format, values) for name, values in numbers.items()}
 
 
 def _known(values: Array) -> float | None:
     return None if math.isnan(values[-1]) else float(values[-1])
-
-
-def _shown(value: float, error: float | None) -> str:
-    return with_error(value, error) if error and error > 1e-6 * abs(value) else f"{value:.6g}"

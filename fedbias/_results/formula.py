@@ -1,31 +1,18 @@
 """A bias law's series as text and as LaTeX."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .expansion import Term
 
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _MOST_DIGITS = 6
 _LARGEST_DENOMINATOR = 10_000
 _COINCIDENCE = 0.01  # about the chance that any number lies so near so simple a fraction
-
-
-class Part(NamedTuple):
-    """A number with its error, times a power of H."""
-
-    value: float
-    error: float
-    power: int
-
-
-class Summand(NamedTuple):
-    """The coefficient of γ^step_order / N^client_order, as a sum of parts."""
-
-    step_order: int
-    client_order: int
-    parts: Sequence[Part]
-    complete: bool
 
 
 class Text:
@@ -36,9 +23,12 @@ class Text:
     def __init__(self, fractions: bool = False) -> None:
         self._fractions = fractions
 
-    def series(self, summands: Sequence[Summand]) -> str:
-        """Return the sum, which ends in dots."""
-        return f"{self._sum([self._summand(each) for each in summands]) or '0'} + {self.dots}"
+    def series(self, terms: Iterable["Term"], index: int) -> str:
+        """Return the sum for the coordinate `index`, which ends in dots."""
+        present = (term for term in terms if term.value[index])
+        groups = itertools.groupby(present, lambda term: term._orders)
+        summands = [self._summand(list(group)[::-1], index) for _, group in groups]
+        return f"{self._sum(summands) or '0'} + {self.dots}"
 
     def monomial(self, step_order: int, client_order: int) -> str:
         """Return γʲ/Nᵏ."""
@@ -62,30 +52,32 @@ class Text:
     def _raised(self, order: int) -> str:
         return str(order).translate(_SUPERSCRIPTS)
 
-    def _summand(self, summand: Summand) -> tuple[bool, str]:
-        parts = [self._part(part) for part in summand.parts]
-        negative, factor = parts[0]
-        if len(parts) > 1 or (summand.parts[0].power or "/" in factor):
+    def _summand(self, terms: Sequence["Term"], index: int) -> tuple[bool, str]:
+        """Return the sign and the rest of terms that differ only in their power of H."""
+        parts = [
+            (t.value[index] < 0, self._part(abs(t.value[index]), t.error[index], t.local_order))
+            for t in terms
+        ]
+        (negative, factor), first = parts[0], terms[0]
+        if len(parts) > 1 or (first.local_order or "/" in factor):
             inside = self._sum([(sign != negative, text) for sign, text in parts])
             factor = inside.join(self.brackets)
-        factor += "" if summand.complete else self.dagger
-        if not summand.step_order:
-            return negative, self.over(factor, self.power("N", summand.client_order))
-        return negative, f"{factor} {self.monomial(summand.step_order, summand.client_order)}"
+        factor += "" if first.complete else self.dagger
+        if not first.step_order:
+            return negative, self.over(factor, self.power("N", first.client_order))
+        return negative, f"{factor} {self.monomial(*first._orders)}"
 
-    def _part(self, part: Part) -> tuple[bool, str]:
-        size, rising, falling = abs(part.value), *(self.power("H", s * part.power) for s in (1, -1))
+    def _part(self, size: float, error: float, power: int) -> str:
+        """Return a positive number times a power of H."""
+        rising, falling = self.power("H", power), self.power("H", -power)
         fraction = Fraction(size).limit_denominator(1)
-        if self._fractions and part.error:
-            simplest = min(math.sqrt(_COINCIDENCE / part.error), _LARGEST_DENOMINATOR)
+        if self._fractions and error:
+            simplest = min(math.sqrt(_COINCIDENCE / error), _LARGEST_DENOMINATOR)
             fraction = Fraction(size).limit_denominator(max(int(simplest), 1))
-        clear = abs(fraction - size) <= part.error <= _COINCIDENCE * min(size, 1)
-        if self._fractions and clear:
+        if self._fractions and abs(fraction - size) <= error <= _COINCIDENCE * min(size, 1):
             top, bottom = (str(n) * (n != 1) for n in fraction.as_integer_ratio())
-            return part.value < 0, self.over(top + rising or "1", bottom + falling)
-        return part.value < 0, self.over(
-            f"{self.number(size, part.error)} {rising}".strip(), falling
-        )
+            return self.over(top + rising or "1", bottom + falling)
+        return self.over(f"{self.number(size, error)} {rising}".strip(), falling)
 
     def _sum(self, signed: Sequence[tuple[bool, str]]) -> str:
         text = " ".join(f"{self.minus if negative else '+'} {each}" for negative, each in signed)

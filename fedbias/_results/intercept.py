@@ -7,7 +7,7 @@ import numpy as np
 from fedbias._base import formatting, validate
 from fedbias._base.validate import Array
 
-from .base import Report, Table
+from .base import Report
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -32,7 +32,7 @@ class InterceptFit(Report):
         low, high = np.quantile(self.resampled, [(1 - level) / 2, (1 + level) / 2])
         return float(low), float(high)
 
-    def _blocks(self) -> list[str | Table]:
+    def _title(self) -> str:
         low, high = (formatting.to_error(end, self.stderr) for end in self.interval())
         estimate = formatting.with_error(self.intercept, self.stderr)
-        return [f"Intercept {estimate}, 95% interval [{low}, {high}]; slope {self.slope:.4g}"]
+        return f"Intercept {estimate}, 95% interval [{low}, {high}]; slope {self.slope:.4g}"

@@ -1,6 +1,7 @@
-"""Showing a bias beside the statistical fit that it distorts."""
+"""Results that hold a bias, and how it is shown beside the statistical fit that it distorts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,113 +10,198 @@ from fedbias._base.formatting import rounded
 from fedbias._base.validate import Array
 from fedbias._contracts.objective import PooledFit
 
-from .base import Block, Table, table
+from .blocks import Block, Cells, Columns, Note, Table, Verdict, largest
+from .units import ORIGINAL, Convertible
 
 # Of a bias, in standard errors: a 95% interval then covers 94.9% and 92% of the time.
 _NEGLIGIBLE, _MATERIAL = 0.1, 0.5
 _FEW_SITES = 30  # below which clustered errors are known to be too small
 _LISTED_SITES = 12
 _NAMED_SITES = 3  # of many, those that lose most rows
+_MOST_LISTED, _WORST = 32, 5  # coordinates, up to which each has a row; the rows beyond that
+
 FINITE_RUNS = "a run of finite length ends further away, and fedbias.forecast says how far"
+LOCAL = "The optimum is a local one, which descent reaches from the start; there may be others."
 
 
-def comparison(
-    fit: PooledFit,
-    coordinates: Sequence[str],
-    optimum: Array,
-    estimates: Mapping[str, tuple[Array, Array]],
-    ratios: bool,
-) -> list[Block]:
-    """Return the table of the pooled fit beside other estimates, and what its columns mean.
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Biased(Convertible):
+    """A result that says how far an estimate is from the optimum.
 
-    Args:
-        fit: In the same units as the arrays.
-        coordinates: The coefficients' names.
-        optimum: The pooled fit.
-        estimates: Each one's bias and the error of that, by name. The last is the one judged.
-        ratios: Whether the units are those in which an exponential has a meaning.
+    Attributes:
+        optimum: The root of the weighted mean gradient.
     """
-    errors = {"SE": fit.stderr, "robust SE": fit.robust_stderr, "site SE": fit.clustered_stderr}
-    columns = {"": coordinates, "pooled fit": list(map(rounded, optimum))}
-    columns |= {k: list(map(rounded, se, se)) for k, se in errors.items() if se is not None}
-    for name, (bias, error) in estimates.items():
-        columns[name] = list(map(rounded, optimum + bias, error))
-    meanings = ["SE is the pooled fit's standard error under its model"]
-    meanings += ["robust SE does not trust the model's variance"] * ("robust SE" in columns)
-    if "site SE" in columns:
-        sites = sum(client["kept"] > 0 for client in fit.report["clients"])
-        few = f", and is unreliable with only {sites} sites" if sites < _FEW_SITES else ""
-        meanings.append(f"site SE is clustered by site{few}")
-        # A site's own effect rests on one cluster, whose spread cannot be seen.
-        own = [name.startswith(f"{fit.report.get('client')}=") for name in coordinates]
-        own[0] |= any(own) and coordinates[0] == "intercept"
-        columns["site SE"] = [
-            c * (not hide) for c, hide in zip(columns["site SE"], own, strict=True)
-        ]
-    with np.errstate(all="ignore"):
+
+    bias: Array
+    optimum: Array
+
+    @property
+    def bias_over_se(self) -> Array | None:
+        """For a table, `bias` in the pooled fit's standard errors."""
+        return None if self.fit is None else in_se(self.bias, self.fit.stderr)
+
+    def _values(self) -> dict[str, Any]:
+        return super()._values() | self._against_fit()
+
+    def _against_fit(self) -> dict[str, Any]:
+        """Return the columns that only a table's result has."""
+        if self.fit is None:
+            return {}
+        return {"fit_stderr": self.fit.stderr, "bias_over_se": self.bias_over_se}
+
+    @property
+    def _is_large(self) -> bool:
+        """Whether a row for each coordinate would overflow a screen."""
+        return len(self.bias) > _MOST_LISTED
+
+    def _by_coordinate(self, columns: Columns, caption: str = "", by: Array | None = None) -> Table:
+        """Return a table of the coordinates; of many, those whose bias, or `by`, is the worst."""
+        columns = {"": self.coordinates, **columns}
+        if not self._is_large:
+            return Table(columns, caption)
+        sizes = abs(self.bias if by is None else by)
+        sizes = sizes if self.fit is None else in_se(sizes, self.fit.stderr)
+        caption = f"{caption} The worst coordinates:".lstrip()
+        return Table(columns, caption, shown=largest(sizes, _WORST))
+
+    def _long_run(self, subject: str, half_width: Array) -> Iterator[Block]:
+        """Judge the bias of a table's coefficients, whose intervals have `half_width`."""
+        assert self.fit is not None
+        sizes, slack = (in_se(abs(each), self.fit.stderr) for each in (self.bias, half_width))
+        subject = f"In the long run, {subject}"
+        yield from verdict(self.fit, subject, self.coordinates, sizes, slack, f"; {FINITE_RUNS}")
+
+    def _comparison(self, estimates: Mapping[str, tuple[Array, Array]]) -> Iterator[Block]:
+        """Show the pooled fit beside estimates, each a bias and its error. This one is the last."""
+        assert self.fit is not None
+        fit, optimum, names = self.fit, self.optimum, self.coordinates
+        errors = {"SE": fit.stderr, "robust SE": fit.robust_stderr, "site SE": _by_site(fit, names)}
+        columns: Columns = {"pooled fit": Cells(rounded, optimum)}
+        columns |= {k: Cells(_known, se, se) for k, se in errors.items() if se is not None}
+        for name, (bias, error) in estimates.items():
+            columns[name] = Cells(rounded, optimum + bias, error)
         share = "bias/SE" if len(estimates) == 1 else "remaining/SE"
-        columns[share] = [f"{value:+z.3f}" for value in bias / fit.stderr]
-        if ratios and fit.ratio:
+        columns[share] = Cells(signed, in_se(bias, fit.stderr))
+        meanings = list(_meanings(fit))
+        if fit.ratio and self.units == ORIGINAL:  # in other units an exponential has no meaning
             short = "".join(word[0] for word in fit.ratio.split()).upper()
+            slopes = [each.casefold() != "intercept" for each in names]
             for label, shift, spread in (("pooled", 0, 0), (name, bias, error)):
-                ratio = np.exp(optimum + shift)
-                cells = zip(coordinates, map(rounded, ratio, ratio * spread), strict=True)
-                columns[f"{label} {short}"] = [c * (n.casefold() != "intercept") for n, c in cells]
-            meanings.append(f"{short} is the {fit.ratio} for one unit, or against the first level")
-    return [table(columns), *(f"{text[0].upper()}{text[1:]}." for text in meanings)]
+                with np.errstate(over="ignore", invalid="ignore"):
+                    ratio = np.exp(np.where(slopes, optimum + shift, np.nan))
+                    columns[f"{label} {short}"] = Cells(_known, ratio, ratio * spread)
+            meanings.append(f"{short} is the {fit.ratio} for one unit, or against the first level.")
+        yield self._by_coordinate(columns)
+        yield from map(Note, [*meanings, self._units_note()])
+        yield from (Note(text, warning=True) for text in fit.warnings)
+
+
+def in_se(values: Array, stderr: Array) -> Array:
+    """Return `values` in standard errors; NaN where the fit has none."""
+    return np.asarray(values / np.where(stderr > 0, stderr, np.nan))
+
+
+def signed(share: float) -> str:
+    """Write a number of standard errors."""
+    return "" if np.isnan(share) else f"{share:+z.3f}"
+
+
+def judgement(sizes: Array, slack: Array) -> str:
+    """Judge distances in standard errors by the worst, as far as intervals of ± `slack` tell."""
+    least, most = (sizes - slack).max(), (sizes + slack).max()
+    if most < _MATERIAL:
+        return "negligible" if most < _NEGLIGIBLE else "small"
+    return "matters" if least >= _MATERIAL else "may matter"
 
 
 def verdict(
-    fit: PooledFit, coordinates: Sequence[str], bias: Array, half_width: Array, subject: str
-) -> list[Block]:
-    """Say in one sentence whether the bias matters, as far as its interval can tell."""
-    known = (fit.stderr > 0) & np.isfinite(bias + half_width)
+    fit: PooledFit, subject: str, names: Sequence[str], sizes: Array, slack: Array, remark: str = ""
+) -> Iterator[Verdict]:
+    """Say in one sentence whether `sizes` matter, and for how many rows; nothing if not known."""
+    known = np.isfinite(sizes + slack)
     if not known.any():
-        return []
-    sizes, slack = (abs(values[known]) / fit.stderr[known] for values in (bias, half_width))
-    least, most = (sizes - slack).max(), (sizes + slack).max()
-    size, name = sizes.max(), np.array(coordinates)[known][sizes.argmax()]
-    where = f"{rounded(size, size)} SE from the pooled fit at worst ({name})"
-    if most < _NEGLIGIBLE:
-        judged = f"within {_NEGLIGIBLE} SE of the pooled fit, which is negligible"
-    elif most < _MATERIAL:
-        judged = f"{where}, which is small"
-    elif least >= _MATERIAL:
-        judged = f"{where}, which matters"
-    else:
-        judged = f"{where}, give or take {slack[sizes.argmax()]:.1g}, which may matter"
-    return [f"In the long run, {subject} {judged}; {FINITE_RUNS}."]
+        return
+    worst, judged = int(np.where(known, sizes, -1).argmax()), judgement(sizes[known], slack[known])
+    where = (
+        f"{rounded(sizes[worst], sizes[worst])} SE from the pooled fit at worst ({names[worst]})"
+    )
+    said = {
+        "negligible": f"within {_NEGLIGIBLE} SE of the pooled fit, which is negligible",
+        "small": f"{where}, which is small",
+        "matters": f"{where}, which matters",
+        "may matter": f"{where}, give or take {slack[worst]:.1g}, which may matter",
+    }[judged]
+    rows = fit_rows(fit)
+    facts = {"judgement": judged, "worst_coordinate": names[worst], "worst_se": sizes[worst]}
+    line = f"{subject} {said} for a federation of {rows:,} rows{remark}."
+    yield Verdict(line, facts | {"fit_rows": rows})
 
 
-def rows_report(fit: PooledFit | None) -> list[Block]:
-    """Return what became of the table's rows."""
+def fit_rows(fit: PooledFit) -> int:
+    """Return the rows that the fit's standard errors are for."""
+    return sum(_true_rows(fit))
+
+
+def _true_rows(fit: PooledFit) -> list[int]:
+    given = fit.report.get("site_rows", {})
+    return [int(given.get(client["name"], client["kept"])) for client in fit.report["clients"]]
+
+
+def _known(value: float, error: float) -> str:
+    return "" if np.isnan(value) else rounded(value, error)
+
+
+def _by_site(fit: PooledFit, names: Sequence[str]) -> Array | None:
+    """Return the clustered errors but for the sites' own effects, which rest on one cluster."""
+    if fit.clustered_stderr is None:
+        return None
+    own = [name.startswith(f"{fit.report.get('client')}=") for name in names]
+    own[0] |= any(own) and names[0] == "intercept"
+    return np.where(own, np.nan, fit.clustered_stderr)
+
+
+def _meanings(fit: PooledFit) -> Iterator[str]:
+    """Say what each kind of standard error is."""
+    rows = "the sites' true rows"
+    if "site_rows" not in fit.report:
+        rows = "the table's rows; if the sites have more, give site_rows"
+    yield f"SE is the pooled fit's standard error under its model, for {rows}."
+    if fit.robust_covariance is not None:
+        yield "Robust SE does not trust the model's variance."
+    if fit.clustered_covariance is not None:
+        sites = sum(client["kept"] > 0 for client in fit.report["clients"])
+        few = f", and is unreliable with only {sites} sites" if sites < _FEW_SITES else ""
+        yield f"Site SE is clustered by site{few}."
+
+
+def rows_report(fit: PooledFit | None) -> Iterator[Block]:
+    """Say what became of the table's rows."""
     if fit is None:
-        return []
-    report, fields = fit.report, ("read", "dropped", "kept")
-    clients = report["clients"]
-    rows = [[client["name"], *(f"{client[k]:,}" for k in fields)] for client in clients]
-    totals = [f"{sum(client[k] for client in clients):,}" for k in fields]
-    listed = Table(["client", *fields], [*rows, ["(all)", *totals]], aside=True)
-    target = f"Target {report['target']}"
-    target += "" if report["positive"] is None else f"; the positive class is {report['positive']}"
-    lost = report["rows_without_client"]
-    return [
-        "",
-        *([listed] if len(clients) <= _LISTED_SITES else _many_sites(clients, totals)),
-        f"{target}.",
-        *([f"Rows dropped before they had a client: {lost:,}."] if lost else []),
-        *report["notes"],
-    ]
-
-
-def _many_sites(clients: Sequence[Mapping[str, Any]], totals: Sequence[str]) -> list[Block]:
-    sizes = [client["kept"] for client in clients if client["kept"]]
-    read, dropped, kept = totals
-    lines: list[Block] = [
-        f"{len(sizes):,} clients have {min(sizes):,} to {max(sizes):,} rows each (median "
-        f"{np.median(sizes):,.0f}). Of {read} rows read, {dropped} were dropped and {kept} kept."
-    ]
-    losers = sorted((c for c in clients if c["dropped"]), key=lambda c: -c["dropped"])
-    if named := [f"{c['name']} ({c['dropped']:,} of {c['read']:,})" for c in losers[:_NAMED_SITES]]:
-        lines.append(f"The largest losses are at {', '.join(named)}.")
-    return lines
+        return
+    report, clients = fit.report, fit.report["clients"]
+    counts = {name: [client[name] for client in clients] for name in ("read", "dropped", "kept")}
+    counts |= {"at the site": _true_rows(fit)} if "site_rows" in report else {}
+    if len(clients) <= _LISTED_SITES:
+        columns: Columns = {"client": [*(client["name"] for client in clients), "(all)"]}
+        columns |= {name: [f"{n:,}" for n in (*each, sum(each))] for name, each in counts.items()}
+        yield Table(columns, aside=True)
+    else:
+        sizes, (read, dropped, kept, *_) = (
+            [*filter(None, counts["kept"])],
+            map(sum, counts.values()),
+        )
+        yield Note(
+            f"{len(sizes):,} clients have {min(sizes):,} to {max(sizes):,} rows each (median "
+            f"{np.median(sizes):,.0f}). Of {read:,} rows read, {dropped:,} were dropped and "
+            f"{kept:,} kept."
+        )
+        losers = (clients[k] for k in largest(np.array(counts["dropped"]), _NAMED_SITES))
+        if named := [
+            f"{c['name']} ({c['dropped']:,} of {c['read']:,})" for c in losers if c["dropped"]
+        ]:
+            yield Note(f"The largest losses are at {', '.join(named)}.")
+    positive = "" if report["positive"] is None else f"; the positive class is {report['positive']}"
+    yield Note(f"Target {report['target']}{positive}.")
+    if lost := report["rows_without_client"]:
+        yield Note(f"Rows dropped before they had a client: {lost:,}.")
+    yield from map(Note, report["notes"])

@@ -2,28 +2,26 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from fedbias._base import formatting
-from fedbias._base.storage.record import plain
 from fedbias._base.validate import Array
-from fedbias._contracts.objective import PooledFit
 
-from . import large, pooled
-from .base import Block, headline, table
-from .units import ORIGINAL, Convertible
-
-if TYPE_CHECKING:
-    import pandas as pd
+from .base import headline
+from .blocks import Block, Cells, Columns, Note
+from .pooled import LOCAL, Biased, rows_report
+from .units import ORIGINAL
 
 _SIX_DIGITS = 1e-6  # a relative error that the printed values do not show
+_VECTORS = ("bias", "drift", "noise_shift", "optimum")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Prediction(Convertible):
+class Prediction(Biased):
     """The stationary bias to second order in the noise. Vectors have shape (dim,).
 
     Attributes:
@@ -32,7 +30,6 @@ class Prediction(Convertible):
         noise_shift: The part that is proportional to the variance that noise and events add.
         stderr: The standard error of `bias`, if that was sampled; zero if it is exact.
         replicates: (some, dim). The independent estimates whose mean a sampled `bias` is.
-        optimum: The root of the weighted mean gradient.
         covariance: (dim, dim). The stationary covariance of x, to the same order. None if
             it was sampled for more than 1,000 coordinates.
         variance: Its diagonal.
@@ -47,25 +44,15 @@ class Prediction(Convertible):
             `predict` warns.
         round_off: What rounding can leave in `drift`.
         local_optimum: Whether the loss may have minima other than `optimum`.
-        coordinates: The coordinates' names.
-        fit: For a table, the pooled fit's uncertainty, units and rows.
-        settings: The problem, with defaults filled in.
-        versions: Of fedbias and the libraries that it used.
     """
 
-    bias: Array
     drift: Array
     noise_shift: Array
-    optimum: Array
     covariance: Array | None
     mixing_time: float
     rounds_to_matter: float
     nonlinearity: float
     round_off: float
-    coordinates: tuple[str, ...]
-    fit: PooledFit | None
-    settings: dict[str, Any]
-    versions: dict[str, str]
     stderr: Array = field(default_factory=lambda: np.empty(0))
     replicates: Array | None = None
     variance: Array = field(default_factory=lambda: np.empty(0))
@@ -74,6 +61,9 @@ class Prediction(Convertible):
     variance_loss: float | None = None
     excess_loss_stderr: float | None = None
     local_optimum: bool = False
+
+    _DERIVED = ("norm", "norm_stderr", "mse", "excess_loss")
+    _TOTALS = ("norm", "norm_stderr", "mse", "mse_stderr")
 
     def __post_init__(self) -> None:
         """Fill in what an older file lacks."""
@@ -112,14 +102,8 @@ class Prediction(Convertible):
             return None
         return self.bias_loss + self.variance_loss
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the fields, and `norm`, `mse` and `excess_loss`, as strict JSON values."""
-        derived = ("norm", "norm_stderr", "mse", "excess_loss")
-        return super().to_dict() | {name: plain(getattr(self, name)) for name in derived}
-
     def _converted(self, matrix: Array) -> Self:
-        vectors = ("bias", "drift", "noise_shift", "optimum")
-        changes: dict[str, Any] = {name: matrix @ getattr(self, name) for name in vectors}
+        changes: dict[str, Any] = {name: matrix @ getattr(self, name) for name in _VECTORS}
         if self.covariance is None:
             changes["variance"] = np.full_like(self.variance, np.nan)
         else:
@@ -132,15 +116,10 @@ class Prediction(Convertible):
         round_off = self.round_off * float(abs(matrix).sum(1).max())
         return dataclasses.replace(self, **changes, round_off=round_off)
 
-    def to_frame(self) -> "pd.DataFrame":
-        """Return one row per coordinate."""
-        import pandas as pd
-
-        names = ("bias", "drift", "noise_shift", "optimum")
-        columns = {name: getattr(self, name) for name in names} | {"std": self._std}
-        fit = {} if self.fit is None else {"fit_stderr": self.fit.stderr}
-        last = {"stderr": self.stderr, "units": self.units}
-        return pd.DataFrame({"coordinate": self.coordinates, **columns, **fit, **last})
+    def _frame(self) -> dict[str, Any]:
+        columns = {name: getattr(self, name) for name in _VECTORS} | {"std": self._std}
+        columns |= self._against_fit() | {"stderr": self.stderr}
+        return {"coordinate": self.coordinates} | columns
 
     @property
     def _std(self) -> Array:
@@ -153,65 +132,57 @@ class Prediction(Convertible):
             return np.asarray(abs(working.fit.to_original).sum(1) * working.round_off)
         return np.full_like(self.bias, self.round_off)
 
-    def _beside_fit(self) -> list[Block]:
-        if self.fit is None:
-            return []
-        errors = self._round_offs + self.stderr
-        estimates, own = {"federated": (self.bias, errors)}, self.units == ORIGINAL
-        subject = "the federated estimate is predicted to settle"
-        doubt = self.nonlinearity * abs(self.noise_shift) + errors + self.stderr
-        return [
-            *pooled.comparison(self.fit, self.coordinates, self.optimum, estimates, own),
-            *self._units_note(),
-            *pooled.verdict(self.fit, self.coordinates, self.bias, doubt, subject),
-            *(f"Warning: {text}" for text in self.fit.warnings),
-            "",
-        ]
+    def _title(self) -> str:
+        return f"Predicted bias of {headline(self.settings)}"
 
-    def _blocks(self) -> list[Block]:
-        def shown(values: Array) -> list[str]:
-            if self.replicates is not None:
-                real = abs(values) > self._round_offs
-                return list(map(formatting.to_error, values * real, self.stderr))
-            return list(map(formatting.exact, values, self._round_offs))
-
-        sampled = list(map(formatting.with_error, self.bias, self.stderr))
-        columns = {
-            "": self.coordinates,
-            "bias": shown(self.bias) if self.replicates is None else sampled,
-            "from heterogeneity": shown(self.drift),
-            "from noise": shown(self.noise_shift),
-            "SD of one iterate": list(map(formatting.rounded, self._std, self._std / 10)),
-        }
+    def _blocks(self) -> Iterator[Block]:
+        if self.fit is not None:
+            own = self.in_units(ORIGINAL)
+            doubt = own.nonlinearity * abs(own.noise_shift) + own._round_offs + 2 * own.stderr
+            yield from own._long_run("the federated estimate is predicted to settle", doubt)
+            yield from self._comparison({"federated": (self.bias, self._round_offs + self.stderr)})
+        yield self._by_coordinate(self._columns())
+        yield self._totals()
         error = f"{100 * float(f'{self.nonlinearity:.1g}'):g}%"
-        approximate = f" The part from noise may be off by roughly {error}."
-        matters = "The bias never outweighs the sampling error of the averaged iterate."
+        rough = f" The part from noise may be off by roughly {error}."
+        rough = rough if self.nonlinearity > _SIX_DIGITS else ""
+        yield Note(f"Mixing time {self.mixing_time:.3g} rounds.{rough}")
         if math.isfinite(self.rounds_to_matter):
             rounds = f"round {max(1, math.ceil(float(f'{self.rounds_to_matter:.3g}'))):,}"
-            matters = f"The bias outweighs the averaged iterate's sampling error from {rounds}."
-        return [
-            f"Predicted bias of {headline(self.settings)}",
-            *self._beside_fit(),
-            *(large.worst(columns, self.bias) if large.is_large(self.bias) else [table(columns)]),
-            *self._totals(),
-            f"Mixing time {self.mixing_time:.3g} rounds."
-            + approximate * (self.nonlinearity > _SIX_DIGITS),
-            matters,
-            *[large.LOCAL] * self.local_optimum,
-            *pooled.rows_report(self.fit),
-        ]
+            yield Note(f"The bias outweighs the averaged iterate's sampling error from {rounds}.")
+        else:
+            yield Note("The bias never outweighs the sampling error of the averaged iterate.")
+        if self.local_optimum:
+            yield Note(LOCAL)
+        yield from rows_report(self.fit)
 
-    def _totals(self) -> list[Block]:
-        def shown(value: float, error: float | None) -> str:
-            return formatting.with_error(value, error) if error and error > 0 else f"{value:.4g}"
+    def _columns(self) -> Columns:
+        def part(values: Array) -> Cells:
+            if self.replicates is None:
+                return Cells(formatting.exact, values, self._round_offs)
+            return Cells(
+                formatting.to_error, values * (abs(values) > self._round_offs), self.stderr
+            )
+
+        sampled = Cells(formatting.with_error, self.bias, self.stderr)
+        return {
+            "bias": part(self.bias) if self.replicates is None else sampled,
+            "from heterogeneity": part(self.drift),
+            "from noise": part(self.noise_shift),
+            "SD of one iterate": Cells(formatting.rounded, self._std, self._std / 10),
+        }
+
+    def _totals(self) -> Note:
+        def shown(name: str) -> str:
+            return formatting.with_error(
+                getattr(self, name), getattr(self, f"{name}_stderr") or 0, 4
+            )
 
         parts = []
         if self.fit is None and len(self.bias) > 1:  # a table's coefficients share no unit
-            parts.append(f"the bias has norm {shown(self.norm, self.norm_stderr)}")
-            parts.append(f"the mean squared error is {shown(self.mse, self.mse_stderr)}")
+            parts.append(f"the bias has norm {shown('norm')}")
+            parts.append(f"the mean squared error is {shown('mse')}")
         if self.excess_loss is not None:
-            parts.append(
-                f"the excess loss is {shown(self.excess_loss, self.excess_loss_stderr)}, of which "
-                f"the bias costs {self.bias_loss:.2g}"
-            )
-        return [f"In the long run, {'; '.join(parts)}."] if parts else []
+            cost = f"of which the bias costs {self.bias_loss:.2g}"
+            parts.append(f"the excess loss is {shown('excess_loss')}, {cost}")
+        return Note(f"In the long run, {'; '.join(parts)}." if parts else "")

@@ -1,27 +1,28 @@
 """What `run` returns."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fedbias._base import formatting
-from fedbias._base.storage.record import Record, plain
+from fedbias._base.storage.record import Record
 from fedbias._base.validate import Array
-from fedbias._contracts.objective import PooledFit
 
-from . import large, pooled
-from .base import Block, Table, half_width, headline, table
-from .deferred import MayDefer, is_too_dear_to_show
+from .base import half_width, headline
+from .blocks import Block, Cells, Columns, Document, Note, Table, largest
+from .deferred import LazyPrediction, is_too_dear_to_show
 from .norm import deflated_norm
+from .pooled import LOCAL, Biased, rows_report
 from .prediction import Prediction
-from .units import ORIGINAL, Convertible
+from .units import IN_UNITS, ORIGINAL, WORKING
 
-if TYPE_CHECKING:
-    import pandas as pd
-
+_MOST_PARAMETERS = 10  # rows
 # What is measured of x as a whole, besides the norm of its bias, and how each is printed.
 _TITLES = {
     "mse": "mean squared error",
@@ -63,14 +64,13 @@ class Moment(Record):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result(Convertible, MayDefer):
+class Result(Biased):
     """A measured stationary bias. Vectors are float64 arrays of shape (dim,).
 
     Attributes:
         bias: `mean - optimum`.
         stderr: Its standard error: the spread over chains, and `floor`, in quadrature.
         mean: The stationary mean of x.
-        optimum: The root of the weighted mean gradient.
         status: "converged", "completed" (fixed length), "budget", "deterministic" or
             "interrupted". If it was interrupted before any estimate, the vectors are NaN.
         message: Why the run stopped.
@@ -89,10 +89,6 @@ class Result(Convertible, MayDefer):
         mixing_time: The rounds in which a disturbance falls by a factor e.
         compiled: Whether the round ran compiled.
         seed: The seed.
-        coordinates: The coordinates' names.
-        fit: For a table, the pooled fit's uncertainty, units and rows.
-        settings: The settings, with defaults filled in.
-        versions: Of fedbias and the libraries that it used.
         rung: How much analysis shortened the run: from most to least, "prediction",
             "linearisation", "fitted response" or "chains".
         rung_reason: Why it used no more.
@@ -110,15 +106,13 @@ class Result(Convertible, MayDefer):
         local_optimum: Whether the loss may have minima other than `optimum`.
     """
 
-    bias: Array
     stderr: Array
     mean: Array
-    optimum: Array
     status: str
     message: str
     estimator: str
     drift: Array | None
-    prediction: Prediction | None
+    prediction: Prediction | None = LazyPrediction()  # type: ignore[assignment]  # noqa: RUF009
     per_chain: Array
     floor: Array
     diagnostics: dict[str, Diagnostic]
@@ -130,10 +124,6 @@ class Result(Convertible, MayDefer):
     mixing_time: float
     compiled: bool
     seed: int
-    coordinates: tuple[str, ...]
-    fit: PooledFit | None
-    settings: dict[str, Any]
-    versions: dict[str, str]
     # Files of format version 1 have none of these.
     rung: str = ""
     rung_reason: str = ""
@@ -148,7 +138,13 @@ class Result(Convertible, MayDefer):
     variance_loss_stderr: float | None = None
     loss_fault: str = ""
     local_optimum: bool = False
-    _parameter_shapes: large.Shapes | None = None
+    _parameter_shapes: tuple[tuple[str, tuple[int, ...]], ...] | None = None
+
+    _DERIVED: ClassVar[tuple[str, ...]] = ("norm", "norm_stderr")
+    _TOTALS = ("norm", "norm_stderr", "mse", "mse_stderr", "moments")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prediction": self.prediction}  # a pending one cannot be pickled
 
     @property
     def norm(self) -> float:
@@ -159,10 +155,6 @@ class Result(Convertible, MayDefer):
     def norm_stderr(self) -> float:
         """The standard error of `norm`."""
         return deflated_norm(self.per_chain, self.floor)[1]
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the fields and the norm as strict JSON values."""
-        return super().to_dict() | {k: plain(getattr(self, k)) for k in ("norm", "norm_stderr")}
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """Return the lower and upper ends of the Student-t interval for each coordinate's bias."""
@@ -178,7 +170,6 @@ class Result(Convertible, MayDefer):
             mean=matrix @ self.mean,
             optimum=matrix @ self.optimum,
             drift=None if self.drift is None else matrix @ self.drift,
-            prediction=self.prediction and self.prediction.in_units(ORIGINAL),
             per_chain=per_chain,
             floor=floor,
             averages=None if self.averages is None else self.averages @ matrix.T,
@@ -187,13 +178,14 @@ class Result(Convertible, MayDefer):
             mse_stderr=None,
         )
 
-    def to_frame(self) -> "pd.DataFrame":
-        """Return one row per coordinate; what is not known is NaN."""
-        import pandas as pd
+    def _values(self) -> dict[str, Any]:
+        low, high = self.interval()
+        return super()._values() | {"low": low, "high": high}
 
+    def _frame(self) -> dict[str, Any]:
         low, high = self.interval()
         unknown = np.full_like(self.bias, np.nan)
-        columns = {
+        return {
             "coordinate": self.coordinates,
             "bias": self.bias,
             "stderr": self.stderr,
@@ -203,130 +195,124 @@ class Result(Convertible, MayDefer):
             "drift": unknown if self.drift is None else self.drift,
             "mean": self.mean,
             "optimum": self.optimum,
+            **self._against_fit(),
+            "status": self.status,
         }
-        fit = {} if self.fit is None else {"fit_stderr": self.fit.stderr}
-        return pd.DataFrame(columns | fit | {"status": self.status, "units": self.units})
 
-    def _estimates(self) -> list[str]:
-        sampled = [self.status != "deterministic"] * len(self.bias)
-        return list(map(formatting.estimate, self.bias, self.stderr, sampled))
+    def _document(self, units: str | None = None) -> Document:
+        if is_too_dear_to_show(self):
+            return dataclasses.replace(self, prediction=None)._document(units)
+        return super()._document(units)
 
-    def _columns(self) -> dict[str, list[str]]:
-        if self.status == "deterministic":
-            return {"bias": self._estimates()}
-        columns = {"bias ± stderr": self._estimates()}
-        if len(self.bias) == 1 and "±" in columns["bias ± stderr"][0]:
-            ends = [formatting.to_error(end[0], self.stderr[0]) for end in self.interval()]
-            columns["95% interval"] = [f"[{ends[0]}, {ends[1]}]"]
-        if self.drift is not None and self.rounds and (abs(self.drift) > self.floor).any():
-            noise = self.bias - self.drift
-            columns["from heterogeneity"] = list(map(formatting.exact, self.drift, self.floor))
-            columns["from noise"] = list(map(formatting.rounded, noise, self.stderr))
-        if self.prediction is not None:
-            places = np.maximum(self.stderr, 1e-4 * abs(self.prediction.bias))
-            columns["predicted"] = list(map(formatting.to_error, self.prediction.bias, places))
-        return columns
+    def _title(self) -> str:
+        return f"Bias of {headline(self.settings)}"
 
-    def _title(self) -> list[str]:
-        return [f"Bias of {headline(self.settings)}"]
+    def _blocks(self) -> Iterator[Block]:
+        caption = ""
+        if self.fit is not None:
+            own, compared = self.in_units(ORIGINAL), self._compared()
+            sound = all(check.passed for check in self.diagnostics.values())
+            subject = f"{'' if sound else 'if this run is right, '}the {[*compared][-1]} estimate"
+            yield from own._long_run(f"{subject} settles", half_width(own.stderr, own.chains))
+            yield from self._comparison({k: (r.bias, r.stderr) for k, r in compared.items()})
+            caption = "The bias is that distance from the pooled fit; its ± is the simulation's."
+        yield self._by_coordinate(self._columns(), caption)
+        working = self._unconverted
+        if self._is_large or (self._parameter_shapes and self.fit is None):
+            yield from working._totals()
+        yield from working._parameters() if self._is_large else working._moments()
+        yield from self._closing()
+        yield from rows_report(self.fit)
 
     def _compared(self) -> dict[str, "Result"]:
         """Return the estimates to show beside the pooled fit; the verdict is on the last."""
         return {"federated": self}
 
-    def _beside_fit(self) -> list[Block]:
-        if self.fit is None:
-            return []
-        estimates = {name: (each.bias, each.stderr) for name, each in self._compared().items()}
-        doubt = "" if all(c.passed for c in self.diagnostics.values()) else "if this run is right, "
-        subject = f"{doubt}the {[*estimates][-1]} estimate settles"
-        half, own = half_width(self.stderr, self.chains), self.units == ORIGINAL
-        return [
-            *pooled.comparison(self.fit, self.coordinates, self.optimum, estimates, own),
-            *self._units_note(),
-            *pooled.verdict(self.fit, self.coordinates, self.bias, half, subject),
-            *(f"Warning: {text}" for text in self.fit.warnings),
-            "",
-            "The bias is that distance from the pooled fit; its ± is the simulation's own error.",
-        ]
+    def _estimates(self) -> Cells:
+        sampled = self.status != "deterministic"
+        return Cells(partial(formatting.estimate, sampled=sampled), self.bias, self.stderr)
 
-    def _moments(self) -> list[Block]:
-        working = self._working if isinstance(self._working, Result) else self
-        rows = [
-            [f"{name}{list(index)}", formatting.estimate(value, moment.stderr.item(index))]
-            for name, moment in working.moments.items()
+    def _columns(self) -> Columns:
+        if self.status == "deterministic":
+            return {"bias": self._estimates()}
+        columns: Columns = {"bias ± stderr": self._estimates()}
+        if len(self.bias) == 1 and formatting.is_sampled(self.bias[0], self.stderr[0]):
+            ends = [formatting.to_error(end[0], self.stderr[0]) for end in self.interval()]
+            columns["95% interval"] = [f"[{ends[0]}, {ends[1]}]"]
+        if self.drift is not None and self.rounds and (abs(self.drift) > self.floor).any():
+            columns["from heterogeneity"] = Cells(formatting.exact, self.drift, self.floor)
+            columns["from noise"] = Cells(formatting.rounded, self.bias - self.drift, self.stderr)
+        if self.prediction is not None:
+            places = np.maximum(self.stderr, 1e-4 * abs(self.prediction.bias))
+            columns["predicted"] = Cells(formatting.to_error, self.prediction.bias, places)
+        return columns
+
+    def _listing(self, heading: str, values: dict[str, str]) -> Table:
+        """Return a table of numbers that only the optimiser's units have."""
+        heading += "" if self.fit is None else f", {IN_UNITS[WORKING]}"
+        value = "value ± stderr" if self.rounds else "value"
+        return Table({heading: list(values), value: list(values.values())})
+
+    def _moments(self) -> Iterator[Block]:
+        values = {
+            f"{name}{list(index)}": formatting.estimate(value, moment.stderr.item(index))
+            for name, moment in self.moments.items()
             for index, value in np.ndenumerate(moment.value)
-        ]
-        units = "" if self.fit is None else ", in the optimiser's units"
-        return [Table([f"second moment{units}", "value ± stderr"], rows)] if rows else []
+        }
+        if values:
+            yield self._listing("second moment", values)
 
-    def _totals(self) -> list[Block]:
-        """Return the table of what is measured of x as a whole."""
-        rows = [
-            [title, formatting.estimate(value, getattr(self, f"{name}_stderr"), self.rounds > 0)]
+    def _totals(self) -> Iterator[Block]:
+        """Show what is measured of x as a whole."""
+        values = {
+            title: formatting.estimate(value, getattr(self, f"{name}_stderr"), self.rounds > 0)
             for name, title in ({"norm": "norm of the bias"} | _TITLES).items()
             if (value := getattr(self, name)) is not None
-        ]
-        header = ["all coordinates", "value ± stderr" if self.rounds else "value"]
-        return [Table(header, rows), *[f"No loss. {self.loss_fault}"] * bool(self.loss_fault)]
+        }
+        yield self._listing("all coordinates", values)
+        yield Note(self.loss_fault and f"No loss. {self.loss_fault}")
+
+    def _parameters(self) -> Iterator[Block]:
+        """Show each named parameter, or those of the largest bias if they are many."""
+        if not self._parameter_shapes:
+            return
+        names, shapes = zip(*self._parameter_shapes, strict=True)
+        ends = itertools.accumulate(map(math.prod, shapes), initial=0)
+        parts = [slice(*pair) for pair in itertools.pairwise(ends)]
+        columns: Columns = {
+            "parameter": names,
+            "shape": [" × ".join(map(str, shape)) or "1" for shape in shapes],
+            **{heading: Cells(norm, parts) for heading, norm in self._norms().items()},
+            "norm of the optimum": [f"{np.linalg.norm(self.optimum[part]):.4g}" for part in parts],
+        }
+        sizes = np.array([np.linalg.norm(self.bias[part]) for part in parts])
+        shown = sorted(largest(sizes, _MOST_PARAMETERS))
+        yield Table(columns, shown=shown, rest="their bias is smaller")
 
     def _norm_of(self, part: slice) -> str:
         norm = deflated_norm(self.per_chain[:, part], self.floor[part])
         return formatting.estimate(*norm, self.rounds > 0)
 
-    def _norm_columns(self) -> dict[str, Callable[[slice], str]]:
+    def _norms(self) -> dict[str, Callable[[slice], str]]:
         return {"norm of the bias": self._norm_of}
 
-    def _shown(self, units: str | None = None) -> list[Block]:
-        """Show a large result as a whole, in the units that it is in, and by its largest parts."""
-        if is_too_dear_to_show(self):
-            return dataclasses.replace(self, prediction=None)._shown(units)
-        if not large.is_large(self.bias):
-            return super()._shown(units)
-        if units not in (None, self.units):
-            return self.in_units(str(units))._shown()
-        sizes = {"norm of the optimum": lambda part: f"{np.linalg.norm(self.optimum[part]):.4g}"}
-        rows = [line for line in pooled.rows_report(self.fit) if isinstance(line, str) and line]
-        return [
-            *self._title(),
-            *self._totals(),
-            *large.by_parameter(self._parameter_shapes, self.bias, self._norm_columns() | sizes),
-            *large.worst({"": self.coordinates} | self._columns(), self.bias),
-            "to_frame() lists every coordinate, as does a .csv output.",
-            *self._units_note(),
-            *self._closing(),
-            *rows,
-        ]
-
-    def _blocks(self) -> list[Block]:
-        return [
-            *self._title(),
-            *self._beside_fit(),
-            table({"": list(self.coordinates)} | self._columns()),
-            *self._moments(),
-            *(["", *self._totals()] if self._parameter_shapes and self.fit is None else []),
-            *self._closing(),
-            *pooled.rows_report(self.fit),
-        ]
-
-    def _closing(self) -> list[Block]:
-        # The estimator changes the precision, not the meaning, so a table's reader is spared it.
-        effort = (
-            f"Simulated {self.chains:,} chains of {self.rounds:,} rounds after a burn-in of "
-            f"{self.burn_in:,}; seed {self.seed}"
-            + (f"; estimator {self.estimator}." if self.fit is None else ".")
-        )
-        judged = f"It relied on simulation and not on derivatives, since {self.rung_reason}."
+    def _closing(self) -> Iterator[Block]:
+        if self.local_optimum:
+            yield Note(LOCAL)
         # The tolerance applies to the norm in the units of the arrays, not in those just printed.
-        other_units = self.units == ORIGINAL and "half-width" in self.message
-        return [
-            *[large.LOCAL] * self.local_optimum,
-            f"{self.status.capitalize()}: {self.message}"
-            + " Both are norms, in the optimiser's units." * other_units,
-            *([effort] if self.rounds else []),
-            *([judged] if self.rung in ("chains", "fitted response") and self.fit is None else []),
-            *(f"Warning: {check.remedy}" for check in self.diagnostics.values() if check.remedy),
-        ]
+        other_units = self.units == ORIGINAL and self.status in ("converged", "budget")
+        norms = f" Tolerances are on norms, {IN_UNITS[WORKING]}." if other_units else ""
+        yield Note(f"{self.status.capitalize()}: {self.message}{norms}")
+        # The estimator changes the precision, not the meaning, so a table's reader is spared it.
+        if self.rounds:
+            estimator = f"; estimator {self.estimator}" if self.fit is None else ""
+            yield Note(
+                f"Simulated {self.chains:,} chains of {self.rounds:,} rounds after a burn-in of "
+                f"{self.burn_in:,}; seed {self.seed}{estimator}."
+            )
+        if self.rung in ("chains", "fitted response") and self.fit is None:
+            yield Note(f"It relied on simulation and not on derivatives, since {self.rung_reason}.")
+        yield from (Note(check.remedy, warning=True) for check in self.diagnostics.values())
 
 
 def standard_error(per_chain: Array, floor: Array) -> Array:

@@ -1,7 +1,7 @@
 """What `summarize`, `richardson` and `jackknife` return."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,15 +10,15 @@ from numpy.typing import ArrayLike
 
 from fedbias._base.errors import DataError
 from fedbias._base.formatting import with_error
-from fedbias._base.validate import Array, array, probability
+from fedbias._base.validate import Array, array
 
-from .base import Report, Table, table
+from .base import Report, half_width
+from .blocks import Block, Cells, Columns, Note, Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_ROWS = 20
-_SHOWN = slice(_MOST_ROWS)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,13 +51,10 @@ class Named(Report):
         dim = len(next(iter(columns.values())))
         return pd.DataFrame({"coordinate": self.coordinates or np.arange(dim), **columns})
 
-    def _table(self, dim: int, columns: dict[str, list[str]]) -> list[str | Table]:
-        names = self.coordinates or range(dim)
-        return [
-            table({"coordinate": list(map(str, names[_SHOWN])), **columns}),
-            *([f"... and {dim - _MOST_ROWS:,} more; see to_frame()"] if dim > _MOST_ROWS else []),
-            *(f"Warning: {text}" for text in self.warnings),
-        ]
+    def _table(self, dim: int, columns: Columns) -> Iterator[Block]:
+        names = Cells(str, self.coordinates or range(dim))
+        yield Table({"coordinate": names, **columns}, shown=range(min(dim, _MOST_ROWS)))
+        yield from (Note(text, warning=True) for text in self.warnings)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -101,17 +98,17 @@ class Summary(Named):
         low, high = self.interval()
         return self._frame(mean=self.mean, stderr=self.stderr, low=low, high=high, ess=self.ess)
 
-    def _blocks(self) -> list[str | Table]:
-        title = (
+    def _title(self) -> str:
+        return (
             f"Summary of {self.chains:,} chain{'s' * (self.chains != 1)} of {self.rounds:,} rounds,"
             f" after a burn-in of {self.burn_in:,} (suggested: {self.suggested_burn_in:,})"
         )
-        columns = {
-            "mean": list(map(with_error, self.mean[_SHOWN], self.stderr[_SHOWN])),
-            "ess": [f"{ess:,.0f}" for ess in self.ess[_SHOWN]],
-        }
-        skipped = [f"Left out, as counters or integers: {', '.join(self.skipped)}."]
-        return [title, *self._table(len(self.mean), columns), *(skipped if self.skipped else [])]
+
+    def _blocks(self) -> Iterator[Block]:
+        means, ess = Cells(with_error, self.mean, self.stderr), Cells("{:,.0f}".format, self.ess)
+        yield from self._table(len(self.mean), {"mean": means, "ess": ess})
+        if self.skipped:
+            yield Note(f"Left out, as counters or integers: {', '.join(self.skipped)}.")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -152,23 +149,22 @@ class Extrapolation(Named):
         low, high = self.interval()
         return self._frame(value=self.value, stderr=self.stderr, low=low, high=high)
 
-    def _blocks(self) -> list[str | Table]:
-        def listed(numbers: Array | Sequence[float]) -> str:
-            return ", ".join(f"{number:.6g}" for number in numbers)
-
-        errors = np.zeros_like(self.value) if self.stderr is None else self.stderr
-        values = list(map(with_error, self.value[_SHOWN], errors[_SHOWN]))
-        title = [
-            f"Extrapolation from step sizes {listed(self.step_sizes)}",
-            f"weights {listed(self.weights)}; orders cancelled: {listed(self.orders)}",
-        ]
+    def _title(self) -> str:
         if self.method == "jackknife":
-            title = ["Jackknife: 2 whole − (first half + second half) / 2"]
-        return [*title, *self._table(len(self.value), {"value": values})]
+            return "Jackknife: 2 whole − (first half + second half) / 2"
+        steps, weights, orders = (
+            ", ".join(f"{number:.6g}" for number in numbers)
+            for numbers in (self.step_sizes, self.weights, self.orders)
+        )
+        return (
+            f"Extrapolation from step sizes {steps}; weights {weights}; orders cancelled: {orders}"
+        )
+
+    def _blocks(self) -> Iterator[Block]:
+        errors = np.zeros_like(self.value) if self.stderr is None else self.stderr
+        return self._table(len(self.value), {"value": Cells(with_error, self.value, errors)})
 
 
 def _interval(centre: Array, stderr: Array, freedom: Array, level: float) -> tuple[Array, Array]:
-    from scipy.special import stdtrit
-
-    half_width = stderr * stdtrit(freedom, (1 + probability("level", level)) / 2)
-    return centre - half_width, centre + half_width
+    half = half_width(stderr, freedom + 1, level)
+    return centre - half, centre + half

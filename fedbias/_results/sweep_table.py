@@ -1,25 +1,53 @@
 """What `sweep` returns, and the part of it that a reader wants to see."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import pandas as pd
 
-from fedbias._base import formatting
-from fedbias._base.errors import SettingError
+from fedbias._base import formatting, validate
 
-from .base import Block, Table, brief, headline, render_latex
-from .pooled import FINITE_RUNS
-from .units import ORIGINAL, OWN, WORKING, units_note
+from .base import Report, brief, headline
+from .blocks import Block, Columns, Note, Table, Verdict
+from .pooled import FINITE_RUNS, in_se, judgement, signed
+from .units import IN_UNITS, ORIGINAL, WORKING
 
-_PLUGINS = ("algorithm", "objective", "noise")
-_WHOLE = {*_PLUGINS, "sampling", "coordinate", "bias", "stderr", "predicted", "status", "message"}
+PROBLEM = (
+    "algorithm",
+    "objective",
+    "noise",
+    "step_size",
+    "clients",
+    "local_steps",
+    "participation",
+)
+SETTINGS: tuple[str, ...] = (
+    *PROBLEM,
+    "sampling",
+    "epochs",
+    "method",
+    "ratio",
+    "start",
+    "rtol",
+    "atol",
+    "budget",
+)
+SETTINGS += ("device",)
 # Each is chosen by the run unless it is given, so it may vary without being an axis.
-_MAYBE_AXES = ("seed", "estimator", "chains", "rounds", "burn_in", "orders")
+MAYBE_AXES = ("seed", "orders", "estimator", "chains", "rounds", "burn_in", "compile", "moments")
+_WHOLE = {
+    *PROBLEM[:3],
+    "sampling",
+    "coordinate",
+    "bias",
+    "stderr",
+    "predicted",
+    "status",
+    "message",
+}
 _FAILED = ("diverged", "refused")
-
-Row = dict[Any, Any]
 
 
 class SweepTable(pd.DataFrame):
@@ -39,7 +67,7 @@ class SweepTable(pd.DataFrame):
         """
         if arguments or options:
             return pd.DataFrame(self).to_latex(*arguments, **options)
-        return render_latex(frame_blocks(self))
+        return FrameReport(self).to_latex()
 
 
 def _kept(*arguments: Any, **options: Any) -> pd.DataFrame:
@@ -54,90 +82,155 @@ def is_sweep(frame: pd.DataFrame) -> bool:
 
 def has_own_units(frame: pd.DataFrame) -> bool:
     """Say whether every estimate is about a table, and is known in that table's units."""
-    own = f"{OWN}bias"
+    own = f"{ORIGINAL}_bias"
     return own in frame and bool((frame[own].notna() | frame["bias"].isna()).all())
 
 
-def in_own_units(frame: pd.DataFrame) -> pd.DataFrame:
-    """Return `frame` with the columns in a table's own units in place of their namesakes."""
-    if not has_own_units(frame):
-        raise SettingError("These units need a sweep whose objectives were built from a table.")
-    own = {str(name).removeprefix(OWN): frame[name] for name in frame if str(name).startswith(OWN)}
-    return frame.assign(**own, units=ORIGINAL)
+def shown_units(frame: pd.DataFrame) -> str:
+    """Return a table's own units, unless the optimiser's were asked for."""
+    chosen = {f"{WORKING}_bias", "units"} <= set(frame) and (frame["units"] == WORKING).all()
+    return WORKING if chosen else ORIGINAL
 
 
-def frame_blocks(frame: pd.DataFrame) -> list[Block]:
-    """Show what varies in a sweep, and its estimates; or the whole of any other table."""
-    if not is_sweep(frame):
-        return [_table(frame.to_dict("records"), list(frame.columns), {})]
-    own = has_own_units(frame)
-    rows = (in_own_units(frame) if own else frame).to_dict("records")
-    first = list(frame.columns[: list(frame.columns).index("coordinate") + 1])
-    shown = [name for name in first if _distinct(rows, [name]) > 1]
-    for name in _MAYBE_AXES:
-        if name in frame and _distinct(rows, [*shown, name]) > _distinct(rows, shown):
-            shown.append(name)
-    if "orders" in frame and "orders" not in shown:
-        shown.append("orders")
-    plugins: dict[str, str] = {
-        name: f"each {name}" for name in ("algorithm", "objective") if name in shown
-    }
-    plugins |= {"noise": "as listed"} if "noise" in shown else {}
-    fixed = {name: rows[0][name] for name in first if name not in shown and _cell(rows[0][name])}
-    title = headline({"sampling": "as listed"} | fixed | plugins).removesuffix(": ")
-    notes = [units_note(WORKING)] * ("fit_stderr" in frame)
-    if own:
-        meaning = "SE is the pooled fit's standard error"
-        notes = [units_note(ORIGINAL), f"{meaning}. These are long-run biases; {FINITE_RUNS}."]
-    reasons = dict.fromkeys(row["message"] for row in rows if row["status"] in _FAILED)
-    if doubted := sum(not row.get("checks_passed", True) for row in rows if _cell(row["bias"])):
-        notes.append(f"Warning: {doubted:,} of these rows failed a check; see checks_passed.")
-    rows = _without_repeats(rows, shown)
-    return [f"Bias of {title}", _table(rows, shown, _estimates(rows, own)), *notes, *reasons]
+def in_units(frame: pd.DataFrame, units: str) -> pd.DataFrame:
+    """Return a sweep with the rows about a table in `units`; the others have only working ones.
+
+    Each column that depends on the units has two namesakes, as "working_bias" and "original_bias".
+    """
+    validate.choice("units", units, (WORKING, ORIGINAL))
+    if f"{ORIGINAL}_bias" not in frame:
+        return frame
+    if "per_chain" in frame and f"{ORIGINAL}_per_chain" not in frame:  # a stored sweep may lack it
+        frame = frame.assign(original_per_chain=None)
+    # A table that was never converted holds the working units under the plain names.
+    names = [name for name in map(str, frame) if f"{ORIGINAL}_{name}" in frame]
+    frame = frame.assign(**{f"{WORKING}_{k}": frame.get(f"{WORKING}_{k}", frame[k]) for k in names})
+    own = (frame[f"{ORIGINAL}_bias"].notna() | frame["bias"].isna()) & (units == ORIGINAL)
+    frame = frame.assign(
+        **{k: frame[f"{ORIGINAL}_{k}"].where(own, frame[f"{WORKING}_{k}"]) for k in names},
+        units=own.map({True: ORIGINAL, False: WORKING}),
+    )
+    return frame.assign(
+        bias_over_se=in_se(frame["bias"].to_numpy(), frame["fit_stderr"].to_numpy())
+    )
 
 
-def _without_repeats(rows: Sequence[Row], shown: Sequence[str]) -> list[Row]:
-    """Give a setting that failed one row, not one for each coordinate."""
-    kept = {}
-    for number, row in enumerate(rows):
-        failed = row["status"] in _FAILED
-        setting = repr([row[name] for name in shown if name != "coordinate"])
-        kept[setting if failed else number] = row | {"coordinate": ""} if failed else row
-    return list(kept.values())
+def distinct(frame: pd.DataFrame, names: Sequence[str]) -> int:
+    """Count the combinations of values in the columns `names`."""
+    return len(set(zip(*(map(repr, frame[name]) for name in names), strict=True))) if names else 1
 
 
-def _estimates(rows: Sequence[Row], own: bool) -> dict[str, list[str]]:
-    def estimate(row: Row, value: str, error: str) -> str:
-        sampled = row["status"] != "deterministic"
-        return _cell(row[value]) and formatting.estimate(row[value], row[error], sampled)
+def varied(frame: pd.DataFrame) -> list[str]:
+    """Return the settings that tell a sweep's rows apart."""
+    found = [name for name in SETTINGS if name in frame and distinct(frame, [name]) > 1]
+    for name in MAYBE_AXES:
+        known = ["coordinate", *found]
+        if name in frame and distinct(frame, [*known, name]) > distinct(frame, known):
+            found.append(name)
+    return found
 
-    def share(row: Row, value: str) -> str:
-        known = _cell(row[value]) and row["fit_stderr"] > 0
-        return f"{row[value] / row['fit_stderr']:+z.3f}" if known else ""
 
-    columns = {}
+@dataclass(frozen=True, eq=False, repr=False)
+class FrameReport(Report):
+    """Shows what varies in a sweep, and its estimates; or the whole of any other DataFrame."""
+
+    frame: pd.DataFrame
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What all of a sweep's rows have in common."""
+        frame = self.frame
+        names = [name for name in (*SETTINGS, "seed") if name in frame and is_sweep(frame)]
+        shared = {name: frame[name].iloc[0] for name in names if distinct(frame, [name]) == 1}
+        return {name: value for name, value in shared.items() if brief(value)}
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the DataFrame."""
+        return self.frame
+
+    def _shown(self, units: str | None) -> Self:
+        if not is_sweep(self.frame):
+            return super()._shown(units)
+        return type(self)(in_units(self.frame, shown_units(self.frame) if units is None else units))
+
+    def _values(self) -> dict[str, Any]:
+        return {"rows": self.frame.to_dict("records")}
+
+    def _title(self) -> str:
+        if not is_sweep(self.frame):
+            return ""
+        listed = {name: f"each {name}" for name in ("algorithm", "objective")}
+        listed |= dict.fromkeys(("noise", "sampling"), "as listed")
+        return f"Bias of {headline(listed | self.settings).removesuffix(': ')}"
+
+    def _blocks(self) -> Iterator[Block]:
+        frame = self.frame
+        if not is_sweep(frame):
+            yield _table(frame, list(frame.columns), {})
+            return
+        settings, failed = varied(frame), frame["status"].isin(_FAILED)
+        names = [*settings, *["coordinate"] * (distinct(frame, ["coordinate"]) > 1)]
+        names += ["orders"] * ("orders" in frame and "orders" not in names)
+        # A setting that failed gets one row, not one for each coordinate.
+        labels = frame[[*settings, "status"]].map(repr)
+        rows = frame.assign(coordinate=frame["coordinate"].mask(failed, ""))
+        rows = rows[~(failed & labels.duplicated())]
+        yield _table(rows, names, _estimates(rows))
+        if "fit_stderr" in frame:
+            yield from _verdict(in_units(frame, ORIGINAL), settings)
+            own = "units" in frame and (frame["units"] == ORIGINAL).any()
+            words = IN_UNITS[ORIGINAL if own else WORKING]
+            yield Note(f"Coefficients are {words}. SE is the pooled fit's standard error.")
+        if "checks_passed" in frame and (
+            doubted := sum(~frame["checks_passed"] & frame["bias"].notna())
+        ):
+            yield Note(
+                f"{doubted:,} of these rows failed a check; see checks_passed.", warning=True
+            )
+        yield from map(Note, dict.fromkeys(frame["message"][failed]))
+
+
+def _verdict(frame: pd.DataFrame, settings: list[str]) -> Iterator[Verdict]:
+    """Count the settings by the judgement on their worst coefficient."""
+    value, high = ("debiased", "debiased_high") if "debiased" in frame else ("bias", "high")
+    rows = frame.assign(size=frame[value].abs(), slack=frame[high] - frame[value])
+    rows = rows[(rows["fit_stderr"] > 0) & rows["slack"].notna()]
+    if rows.empty:
+        return
+    groups = rows.groupby([rows[name].map(repr).to_numpy() for name in (*settings, "objective")])
+    counts = Counter(
+        judgement(*((each[name] / each["fit_stderr"]).to_numpy() for name in ("size", "slack")))
+        for _, each in groups
+    )
+    verbs = {"negligible": "is negligible", "small": "is small"}
+    said = ", ".join(f"{verbs.get(word, word)} in {count:,}" for word, count in counts.items())
+    # A stored sweep may lack this column.
+    sizes = sorted(set(rows["fit_rows"].dropna())) if "fit_rows" in rows else []
+    size = " or ".join(f"{each:,.0f}" for each in sizes) or "the table's"
+    bias = "bias" if value == "bias" else "remaining bias"
+    yield Verdict(
+        f"In the long run, the worst coefficient's {bias} {said} of the settings, for a "
+        f"federation of {size} rows; {FINITE_RUNS}."
+    )
+
+
+def _estimates(frame: pd.DataFrame) -> Columns:
+    def known(write: Any, *columns: Any) -> list[str]:
+        return [brief(row[0]) and write(*row) for row in zip(*columns, strict=True)]
+
+    columns: Columns = {}
     for value, error in (("bias", "stderr"), ("debiased", "debiased_stderr")):
-        if value in rows[0]:
-            columns[f"{value} ± stderr"] = [estimate(row, value, error) for row in rows]
-            columns |= {f"{value}/SE": [share(row, value) for row in rows]} if own else {}
-    columns["predicted"] = [
-        _cell(row["predicted"]) and formatting.rounded(row["predicted"], row["stderr"])
-        for row in rows
-    ]
-    return columns | {"status": [str(row["status"]) for row in rows]}
+        if value in frame:
+            estimates = frame[value], frame[error], frame["status"] != "deterministic"
+            columns[f"{value} ± stderr"] = known(formatting.estimate, *estimates)
+        if value in frame and "fit_stderr" in frame:
+            shares = in_se(frame[value].to_numpy(), frame["fit_stderr"].to_numpy())
+            columns[f"{value}/SE"] = known(signed, shares)
+    columns["predicted"] = known(formatting.rounded, frame["predicted"], frame["stderr"])
+    return columns | {"status": list(map(str, frame["status"]))}
 
 
-def _table(rows: Sequence[Row], names: Sequence[Any], more: dict[str, list[str]]) -> Table:
-    header = [*map(str, names), *more]
-    columns = [*([_cell(row[name]) for row in rows] for name in names), *more.values()]
-    text = [j for j, name in enumerate(names) if any(isinstance(row[name], str) for row in rows)]
-    text += [header.index("status")] if more else []
-    return Table(header, list(zip(*columns, strict=True)), text)
-
-
-def _distinct(rows: Sequence[Row], names: Sequence[str]) -> int:
-    return len({tuple(repr(row[name]) for name in names) for row in rows})
-
-
-def _cell(value: object) -> str:
-    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else brief(value)
+def _table(frame: pd.DataFrame, names: Sequence[Any], more: Columns) -> Table:
+    columns: Columns = {str(name): list(map(brief, frame[name])) for name in names}
+    text = [str(name) for name in names if any(isinstance(cell, str) for cell in frame[name])]
+    return Table(columns | more, text=[*text, *more.keys() & {"status"}])

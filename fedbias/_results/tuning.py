@@ -1,13 +1,17 @@
 """What `tune` returns."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from fedbias._base.formatting import with_error
-from fedbias._base.storage.record import plain
+import numpy as np
 
-from .base import Report, Table, brief
+from fedbias._base.formatting import with_error
+
+from .base import Report, brief
+from .blocks import Block, Columns, Note, Table
 from .forecast import Forecast
 
 if TYPE_CHECKING:
@@ -18,6 +22,9 @@ _CHOICES += ["orders", "ratio"]
 _NUMBERS = ["step_size", "rounds", "tail", "rmse", "rmse_stderr", "worst_se", "worst_se_stderr"]
 _NUMBERS += ["models", "gradients", "rows", "chains"]
 _MOST_SHOWN = 10  # choices in print
+_DEPLOYED = ["algorithm", "algorithm_options", "objective", "noise", "noise_options", "batch_size"]
+_DEPLOYED += ["step_size", "local_steps", "rounds", "tail", "clients", "participation", "sampling"]
+_DEPLOYED += ["method", "orders", "ratio", "start"]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -39,6 +46,10 @@ class Tuning(Report):
     target_se: float | None
     _chosen: dict[str, Any]  # `settings`, with text for whatever cannot be stored, such as a plugin
     _trials: list[dict[str, Any]]  # the rows of `table`
+    # The winner's batch size, and every option of its plugins, since a label omits the defaults.
+    _in_full: dict[str, Any] = field(default_factory=dict)
+
+    _DERIVED = ("deployment",)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -48,6 +59,29 @@ class Tuning(Report):
         of `Epochs`, `PerClient` and `Availability`.
         """
         return dict(vars(self).get("_settings", self._chosen))
+
+    @property
+    def deployment(self) -> dict[str, Any]:
+        """All that a real run needs to repeat the winner, as plain values.
+
+        For a table whose features were standardised, "centres" and "scales" give each coefficient's
+        feature by name: the settings are for (feature − centre) / scale, and fit no other features.
+        """
+        run = self.forecast._unconverted
+        known = run.settings | self._in_full
+        found = {name: known[name] for name in _DEPLOYED if known.get(name) is not None}
+        if run.fit is None:
+            return found
+        # A slope is divided by its scale, and takes centre / scale from its intercept.
+        matrix = run.fit.to_original
+        scales = 1 / matrix.diagonal()
+        centres = (np.diag(matrix.diagonal()) - matrix).sum(0) * scales
+        moved = [k for k in range(len(matrix)) if (centres[k], scales[k]) != (0, 1)]
+        return found | {
+            "standardised": bool(moved),
+            "centres": {run.coordinates[k]: float(centres[k]) for k in moved},
+            "scales": {run.coordinates[k]: float(scales[k]) for k in moved},
+        }
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -65,57 +99,73 @@ class Tuning(Report):
         vars(self)["_settings"] = settings
         return self
 
-    def to_frame(self) -> "pd.DataFrame":
-        """Return `table`."""
-        return self.table
+    def to_frame(self, units: str | None = None) -> "pd.DataFrame":
+        """Return `table`, which names no coefficient, and so is the same in both `units`."""
+        return self._shown(units).table
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the attributes as strict JSON values, with "table" as a list of rows."""
-        rows = plain(self.table.to_dict("records"))
-        return {"settings": plain(self._chosen)} | super().to_dict() | {"table": rows}
+    def _shown(self, units: str | None) -> Self:
+        return dataclasses.replace(self, forecast=self.forecast._shown(units))
 
-    def _blocks(self) -> list[str | Table]:
-        rows = [row for row in self._trials if row["best"]]
-        varied = [name for name in _CHOICES if len({row.get(name) for row in rows}) > 1]
+    def _values_in(self, units: str | None) -> dict[str, Any]:
+        parts = {"forecast": self.forecast.to_dict(units), "table": self.table.to_dict("records")}
+        return {"settings": self._chosen} | self._values() | parts
+
+    def _varied(self) -> list[str]:
+        return [name for name in _CHOICES if len({row.get(name) for row in self._trials}) > 1]
+
+    def _title(self) -> str:
         asked = f"Least error after {self.forecast.rounds:,} rounds"
         if self.status != "completed":
             target = f"an rmse of {self.target:g}" if self.target else f"{self.target_se:g} SEs"
             asked = f"{'Fewest rounds' if self.status == 'reached' else 'Nearest'} to {target}"
-        names = [name for name in varied if rows[0].get(name) is not None]
-        best = {name: rows[0][name] for name in names}
+        best = {name: self._trials[0].get(name) for name in self._varied()}
         best |= {name: self._chosen[name] for name in ("step_size", "rounds", "tail")}
+        return f"{asked}: {', '.join(f'{k}={brief(v)}' for k, v in best.items() if v is not None)}"
+
+    def _blocks(self) -> Iterator[Block]:
+        yield Note(self.message, warning=True)
+        yield from self._deployment()
+        yield self._ranking()
+        yield from self.forecast._blocks()
+
+    def _deployment(self) -> Iterator[Block]:
+        deployment = self.deployment
+        values = {name: deployment[name] for name in _DEPLOYED if name in deployment}
+        # A long start is the caller's own, or a module's parameters.
+        values["start"] = brief(values["start"]) if any(values["start"]) else 0
+        columns: Columns = {"setting": [*values], "value": [*map(str, values.values())]}
+        yield Table(columns, "To deploy it:", text=list(columns))
+        if deployment.get("standardised"):
+            scales = deployment["scales"].values()
+            # A centre matters to the same place as its scale, however far from zero it is.
+            places = [max(5 - math.floor(math.log10(abs(scale))), 0) for scale in scales]
+            columns = {"feature": [*deployment["scales"]]}
+            for name, numbers in (("centre", deployment["centres"].values()), ("scale", scales)):
+                columns[name] = list(map("{:z.{}f}".format, numbers, places))
+            yield Table(
+                columns,
+                "The step size, the penalty and the start are for standardised features. At every "
+                "site, train on (feature − centre) / scale:",
+            )
+
+    def _ranking(self) -> Table:
         count = f"{len(self._trials):,} trial{'s' * (len(self._trials) > 1)}"
+        rows = [row for row in self._trials if row["best"]]
+        caption = f"Each choice's best, from {count} on the search's noise:"
         if len(rows) == 1:  # its other step sizes are then the runners-up
-            rows, heading = self._trials, f"The best of {count}, on the search's noise:"
-        else:
-            heading = f"Each choice's best, from {count} on the search's noise:"
-        more = len(rows) - _MOST_SHOWN
-        return [
-            f"{asked}: {', '.join(f'{name}={_cell(value)}' for name, value in best.items())}",
-            *([self.message] if self.message else []),
-            "",
-            *self.forecast._shown(),
-            "",
-            heading,
-            self._ranking(rows[:_MOST_SHOWN], varied),
-            *([f"The table holds {more:,} more."] if more > 0 else []),
-        ]
+            rows, caption = self._trials, f"The best of {count}, on the search's noise:"
 
-    def _ranking(self, rows: list[dict[str, Any]], varied: list[str]) -> Table:
-        error = "worst_se" if self.target_se else "rmse"
-        cost = "gradients" if self.forecast.rows is None else "rows"
-        names = [*varied, "step_size", "rounds", "tail"]
+        def cells(name: str) -> list[str]:
+            pairs = [(row.get(name, math.nan), row.get(f"{name}_stderr", 0)) for row in rows]
+            if name in ("rows", "gradients"):
+                return [brief(value) and f"{value:,.0f}" for value, _ in pairs]
+            return [with_error(*pair) if pair[1] > 0 else brief(pair[0]) for pair in pairs]
 
-        def line(row: dict[str, Any]) -> list[str]:
-            value, doubt = row.get(error), row.get(f"{error}_stderr")
-            shown = with_error(value, doubt) if value and doubt else _cell(value)
-            work = f"{row[cost]:,.0f}" if row.get(cost, math.nan) >= 0 else ""
-            return [*(_cell(row.get(name)) for name in names), work, shown, row["status"]]
-
-        text = [*range(len(varied)), len(names) + 2]
-        return Table([*names, cost, error, "status"], list(map(line, rows)), text)
-
-
-def _cell(value: object) -> str:
-    unknown = value is None or (isinstance(value, float) and math.isnan(value))
-    return "" if unknown else brief(value)
+        names = [*self._varied(), "step_size", "rounds", "tail"]
+        names += ["gradients" if self.forecast.rows is None else "rows", "rmse"]
+        columns: Columns = {name: cells(name) for name in names}
+        if self.forecast.worst_se is not None:
+            columns["worst, in SEs"] = cells("worst_se")
+        columns["status"] = cells("status")
+        shown = range(min(len(rows), _MOST_SHOWN))
+        return Table(columns, caption, [*self._varied(), "status"], shown)

@@ -13,13 +13,16 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from fedbias._base import formatting
+from fedbias._base import formatting, validate
 from fedbias._base.errors import SettingError, SettingTypeError, nearest
 from fedbias._base.validate import Array
+from fedbias._results.units import IN_UNITS
 
 Colour = tuple[float, float, float]
 Entry = tuple[Artist, str]
 
+STANDARD_ERRORS = "standard_errors"
+UNITS = IN_UNITS | {STANDARD_ERRORS: "in standard errors"}
 INK = "0.25"
 WIDTH, HEIGHT = 6.4, 3.8  # inches
 _WIDEST_LINEAR = 100  # the ratio of magnitudes that a linear axis still shows
@@ -34,6 +37,11 @@ def axes(ax: Axes | None, height: float = HEIGHT) -> Axes:
     sns.despine(ax=ax)
     ax.set_axisbelow(True)
     return ax
+
+
+def chosen_units(units: object, usual: str) -> str:
+    """Return the units that were asked for, or else the `usual` ones."""
+    return usual if units is None else validate.choice("units", units, tuple(UNITS))
 
 
 def colours(count: int) -> list[Colour]:

@@ -9,10 +9,10 @@ from fedbias._base.errors import SettingError, SettingTypeError
 from fedbias._base.validate import Array
 from fedbias._results.forecast import BIAS, RESOLVED, SPREAD, START, Forecast
 from fedbias._results.tuning import Tuning
+from fedbias._results.units import WORKING
 
 from . import _canvas
-from ._canvas import INK, Entry, key
-from ._units import STANDARD_ERRORS
+from ._canvas import INK, STANDARD_ERRORS, UNITS, Entry, key
 
 _DEPTH = 300  # times under the least rmse, below which a part is off the figure
 
@@ -38,7 +38,7 @@ def forecast(
     if units == STANDARD_ERRORS:
         return _worst_coefficient(run, result.target_se if isinstance(result, Tuning) else None, ax)
     shown = run.in_units(units or run.units)
-    target = result.target if isinstance(result, Tuning) and shown is run else None
+    target = result.target if isinstance(result, Tuning) and shown.units == WORKING else None
     curve, ax = shown.curve(), _canvas.axes(ax)
     marker = "o" if len(curve) == 1 else ""
     ax.plot(curve.rounds, curve.rmse, color="0.8", linewidth=5, gid="rmse", marker=marker)
@@ -59,8 +59,7 @@ def forecast(
         label = name + hidden * bool(values.isna().all())
         entries.append(key(label, color=colour, linestyle="-"))
     _frame(ax, run, curve.rmse.to_numpy(), target, entries)
-    whose = {"working": "optimiser's", "original": "table's"}[shown.units]
-    ax.set_ylabel("distance from the optimum" + f"\n(in the {whose} units)" * bool(run.fit))
+    ax.set_ylabel("distance from the optimum" + f"\n({UNITS[shown.units]})" * bool(run.fit))
     return ax
 
 

@@ -8,25 +8,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from fedbias._base import validate
 from fedbias._base.errors import SettingError, SettingTypeError, nearest
-from fedbias._results.sweep_table import has_own_units, in_own_units
-from fedbias._results.units import ORIGINAL, OWN, WORKING
+from fedbias._results import sweep_table
+from fedbias._results.base import half_width
+from fedbias._results.sweep_table import MAYBE_AXES, SETTINGS, distinct, has_own_units, in_units
+from fedbias._results.units import ORIGINAL, WORKING
 
-from ._canvas import coordinate_index
-from ._units import STANDARD_ERRORS, chosen_units
+from ._canvas import STANDARD_ERRORS, chosen_units, coordinate_index
 
 # A measured estimate's columns: its value, and the ends of its interval.
 PLAIN = ("bias", "low", "high")
 DEBIASED = ("debiased", "debiased_low", "debiased_high")
 
 _NUMBERS = (*PLAIN, *DEBIASED, "predicted")
-_SETTINGS = ("step_size", "clients", "local_steps", "participation", "algorithm", "objective")
-_OTHERS = ("noise", "sampling", "method", "ratio", "start", "rtol", "atol", "budget", "device")
-# The engine chooses these when the caller does not, so they count only where rows would coincide.
-_TIE_BREAKERS = ("seed", "orders", "estimator", "chains", "rounds", "burn_in", "compile", "moments")
+_CURVES = ("step_size", "clients", "local_steps", "participation")  # the settings that are numbers
 _MOST_COORDINATES = 6
 _TOTALS = {
     "norm": "norm of the bias",
@@ -87,7 +84,7 @@ def lay_out(
         chosen = names[coordinate_index(coordinate, names)]
         rows = rows[rows["coordinate"] == chosen]
         subject = f"bias of {chosen}" if len(names) > 1 else subject
-    varied = _varied(rows)
+    varied = sorted(sweep_table.varied(rows), key=lambda name: name not in _CURVES)
     if x is None:
         x = _best_x(rows, [name for name in varied if name != hue], hue)
     rows = _comparable(rows, [x, hue])
@@ -146,7 +143,7 @@ def _read(frame: object) -> pd.DataFrame:
         rows["participation"] = rows["participation"].fillna(rows["clients"])
     if "step_size" in rows and rows["step_size"].notna().any():
         rows = rows[rows["step_size"].notna()]  # these failed before a step size was derived
-    return _comparable(rows, [*_SETTINGS, *_OTHERS, *_TIE_BREAKERS])
+    return _comparable(rows, [*SETTINGS, *MAYBE_AXES])
 
 
 def _total(rows: pd.DataFrame, name: str) -> pd.DataFrame:
@@ -154,13 +151,11 @@ def _total(rows: pd.DataFrame, name: str) -> pd.DataFrame:
     needed = [name, f"{name}_stderr", "chains"]
     if not set(needed) <= set(rows):
         raise SettingError(f"y={name!r} needs a sweep's columns {', '.join(needed)}.")
-    rows = rows.drop_duplicates(
-        [k for k in (*_SETTINGS, *_OTHERS, *_TIE_BREAKERS, name) if k in rows]
-    )
+    rows = rows.drop_duplicates([k for k in (*SETTINGS, *MAYBE_AXES, name) if k in rows])
     value, stderr, chains = (pd.to_numeric(rows[k], errors="coerce") for k in needed)
     if value.isna().all() and rows["bias"].notna().any():
         raise SettingError(f"The table has no {name}; it needs an objective that has a loss.")
-    half = stderr * stdtrit(chains - 1, 0.975)
+    half = half_width(stderr.to_numpy(), chains.to_numpy())
     low = (value - half).clip(lower=value.clip(upper=0))
     drawn = dict(zip(PLAIN, (value, low, value + half), strict=True))
     others = {"predicted": rows.get(f"predicted_{name}", np.nan), **dict.fromkeys(DEBIASED, np.nan)}
@@ -171,14 +166,17 @@ def _in_units(
     rows: pd.DataFrame, units: str | None, apart: bool
 ) -> tuple[pd.DataFrame, str | None]:
     """Convert a table's sweep. Coefficients that share an axis default to standard errors."""
-    usual = WORKING
-    if has_own_units(rows):
-        known = (rows[f"{OWN}fit_stderr"] > 0) | rows["bias"].isna()
-        alone = apart or rows["coordinate"].nunique() == 1
-        usual = ORIGINAL if alone or not known.all() else STANDARD_ERRORS
-    if (units := chosen_units(units, usual)) == WORKING:
+    if not has_own_units(rows):
+        if chosen_units(units, WORKING) != WORKING:
+            raise SettingError("These units need a sweep whose objectives were built from a table.")
+        rows = in_units(rows, WORKING)
         return rows, WORKING if "fit_stderr" in rows else None
-    rows = in_own_units(rows)
+    known = (rows[f"{ORIGINAL}_fit_stderr"] > 0) | rows["bias"].isna()
+    usual = sweep_table.shown_units(rows)
+    if usual == ORIGINAL and known.all() and not apart and rows["coordinate"].nunique() > 1:
+        usual = STANDARD_ERRORS
+    units = chosen_units(units, usual)
+    rows = in_units(rows, WORKING if units == WORKING else ORIGINAL)
     if units == STANDARD_ERRORS:
         if not known.all():
             raise SettingError("The pooled fit has no standard errors, so give units='original'.")
@@ -198,33 +196,23 @@ def _comparable(rows: pd.DataFrame, names: Sequence[str | None]) -> pd.DataFrame
     return rows.assign(**{name: rows[name].astype(object).map(tidy) for name in chosen})
 
 
-def _varied(rows: pd.DataFrame) -> list[str]:
-    """Return the settings that differ between rows."""
-    varied = [name for name in _SETTINGS + _OTHERS if name in rows and rows[name].nunique() > 1]
-    for name in _TIE_BREAKERS:
-        known = ["coordinate", *varied]
-        if name in rows and _count(rows, [*known, name]) > _count(rows, known):
-            varied.append(name)
-    return varied
-
-
-def _count(rows: pd.DataFrame, names: Sequence[str]) -> int:
-    return len(set(zip(*(rows[name] for name in names), strict=True))) if names else 1
-
-
 def _best_x(rows: pd.DataFrame, varied: list[str], hue: str | None) -> str:
     """Prefer a number that makes curves, and then the setting that makes the fewest series."""
     if not varied:
-        fixed = [name for name in ("algorithm", *_SETTINGS) if name in rows and name != hue]
+        fixed = [
+            name for name in ("algorithm", *_CURVES, "objective") if name in rows and name != hue
+        ]
         several = rows["coordinate"].nunique() > 1 and hue != "coordinate"
         return "coordinate" if several or not fixed else fixed[0]
 
     def rank(name: str) -> tuple[bool, int, bool]:
-        series = _count(rows, _splits(rows, name, varied, None))
-        curves = name in _SETTINGS and is_numeric(rows[name]) and series < _count(rows, varied)
+        series = distinct(rows, _splits(rows, name, varied, None))
+        curves = name in _CURVES and is_numeric(rows[name]) and series < distinct(rows, varied)
         # A step size that goes with the local steps was most likely derived from them.
         derived = name == "step_size" and "local_steps" in varied
-        derived = derived and _count(rows, [name, "local_steps"]) == _count(rows, ["local_steps"])
+        derived = derived and distinct(rows, [name, "local_steps"]) == distinct(
+            rows, ["local_steps"]
+        )
         return not curves, series, derived
 
     return min(varied, key=rank)
@@ -236,10 +224,10 @@ def _splits(rows: pd.DataFrame, x: str, varied: list[str], hue: str | None) -> l
     others = [name for name in varied if name not in (x, hue)]
     order = {name: (is_numeric(rows[name]), rows[name].nunique()) for name in others}
     for name in sorted(others, key=order.__getitem__):
-        series, alone = _count(rows, splits), _count(rows, [*splits, name])
-        follows = _count(rows, [*splits, x]) == _count(rows, [*splits, name, x])
+        series, alone = distinct(rows, splits), distinct(rows, [*splits, name])
+        follows = distinct(rows, [*splits, x]) == distinct(rows, [*splits, name, x])
         # A derived step size may repeat along the path.
-        on_path = follows and (name == "step_size" or alone == _count(rows, [*splits, x]))
+        on_path = follows and (name == "step_size" or alone == distinct(rows, [*splits, x]))
         if alone > series and not (on_path and is_numeric(rows[name])):
             splits.append(name)
     return splits

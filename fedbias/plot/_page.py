@@ -1,30 +1,42 @@
-"""`fedbias.write_html`: a result as one page that needs no other file."""
+"""A result as a page that needs no other file, and its figure as a file of its own."""
 
 import base64
 import html
+import io
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import matplotlib as mpl
 import pandas as pd
+from matplotlib.figure import Figure
 
-from fedbias._base.errors import SettingError, SettingTypeError
-from fedbias._base.formatting import escape_html, html_table, printable
-from fedbias._base.storage import files
-from fedbias._results.base import Block, Report, brief, versions
-from fedbias._results.pooled import FINITE_RUNS
-from fedbias._results.sweep_table import frame_blocks, is_sweep
-from fedbias._results.units import Convertible
+from fedbias._base.formatting import printable
+from fedbias._results.base import Report, brief, versions
+from fedbias._results.blocks import Columns, Table, html_table
+from fedbias._results.debiased import Debiased
+from fedbias._results.forecast import Forecast
+from fedbias._results.outputs import FIGURE_MARK, PAGE_START, check_output, write_output
+from fedbias._results.prediction import Prediction
+from fedbias._results.result import Result
+from fedbias._results.saving import as_report
+from fedbias._results.sweep_table import FrameReport, is_sweep
+from fedbias._results.tuning import Tuning
+from fedbias._results.units import ORIGINAL
 
-from ._figures import Drawing, figures_of
+from ._canvas import HEIGHT, STANDARD_ERRORS, WIDTH
+from ._forecast import forecast
+from ._results import debiasing, forest, height_of
+from ._sweep import bias
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 62em; margin: 2em auto;
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 76em; margin: 2em auto;
   padding: 0 1em; overflow-wrap: anywhere }
 h1 { font-size: 1.3em } h2 { font-size: 1.1em; margin-top: 1.8em } p { margin: 0.3em 0 }
 div { overflow-x: auto; margin: 1em 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; border-bottom: 1px solid }
-th, td { padding: 0.15em 0.7em; text-align: right; white-space: nowrap }
+th, td { padding: 0.15em 0.6em; text-align: right; white-space: nowrap }
+th { white-space: normal; overflow-wrap: normal }
+td[style] { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 6em }
 th { border-bottom: 1px solid } tr:nth-child(even) { background: #f4f4f4 }
 .verdict, .warning { padding: 0.5em 0.8em; margin: 0.8em 0; border-left: 4px solid }
 .verdict { background: #eaf2fa; border-color: #0173b2 }
@@ -32,82 +44,83 @@ th { border-bottom: 1px solid } tr:nth-child(even) { background: #f4f4f4 }
 figure { margin: 1.5em 0; break-inside: avoid } img { width: 46em; max-width: 100% }
 figcaption, footer { color: #555; font-size: 0.9em } footer { margin-top: 2em }
 """
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def write_html(
     result: "Report | pd.DataFrame", path: str | os.PathLike[str], *, units: str | None = None
 ) -> None:
-    """Write a result or a sweep as one page with its tables, figures and settings, atomically.
+    """Write a result or a sweep as one page: the verdict, a figure, the tables and the settings.
 
     The page has no script and loads nothing, so it can be mailed or archived.
 
     Args:
         result: What a verb returned.
-        path: The file to write.
-        units: For a single result about a table, "original" (the default) or "working".
+        path: The file to write, atomically. It replaces an earlier output, and refuses any other.
+        units: For a table, "original" (the default) or "working".
     """
-    if units is not None and not isinstance(result, Convertible):
-        raise SettingError(f"units= does not apply to a {type(result).__name__}.")
-    if isinstance(result, pd.DataFrame):
-        blocks, settings = frame_blocks(result), _shared_settings(result)
-    elif isinstance(result, Report):
-        blocks = result._shown(units) if isinstance(result, Convertible) else result._shown()
-        settings = dict(getattr(result, "settings", {}))
-        settings.pop("units", None)  # those of the arrays; the page says which it shows
-    else:
-        raise SettingTypeError(
-            f"write_html takes a result or a sweep's DataFrame, not {type(result).__name__}."
-        )
-    title = blocks.pop(0) if isinstance(blocks[0], str) else "Table"
-    assert isinstance(title, str)
-    made_with = getattr(result, "versions", {}) if isinstance(result, Report) else versions()
+    report = as_report(result, "write_html")
+    check_output(path)
+    document, figure = report._document(units), ""
+    if drawing := draw(report._shown(units), "svg"):
+        # As an image, a figure's text can be neither markup nor script.
+        source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.image).decode()}"
+        caption = html.escape(drawing.caption)
+        figure = f'<img alt="{caption}" src="{source}"><figcaption>{caption}</figcaption>'
+    settings = {name: brief(value) for name, value in getattr(report, "settings", {}).items()}
+    # The units are those of the arrays; the page says which it shows.
+    settings = {name: value for name, value in settings.items() if value and name != "units"}
+    listed: Columns = {"setting": [*settings], "value": [*settings.values()]}
+    made_with = getattr(report, "versions", None) or versions()
     parts = [
-        '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        PAGE_START,
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{html.escape(printable(title))}</title><style>{_STYLE}</style></head><body>",
-        f"<h1>{escape_html(title)}</h1>",
-        *map(_block, filter(None, blocks)),
-        *_section("Figures", [*map(_figure, figures_of(result, units))]),
-        *_section("Settings", _settings(settings)),
-        f"<footer>{escape_html(', '.join(map(' '.join, made_with.items())))}</footer>",
+        f"<title>{html.escape(printable(document.title or 'Table'))}</title>",
+        f"<style>{_STYLE}</style></head><body>",
+        document.html(figure and f"<figure>{figure}</figure>", heading="h1"),
+        f"<h2>Settings</h2>{html_table(Table(listed, text=list(listed)))}" if settings else "",
+        f"<footer>{html.escape(', '.join(map(' '.join, made_with.items())))}</footer>",
         "</body></html>\n",
     ]
-    page = "\n".join(parts).encode(errors="backslashreplace")
-    files.replace(path, lambda file: file.write(page))
+    write_output(path, "\n".join(parts))
 
 
-def _block(block: Block) -> str:
-    if not isinstance(block, str):
-        return f"<div>{html_table(block.header, block.rows, block.text)}</div>"
-    kind = "warning" if block.startswith("Warning:") else "verdict" * (FINITE_RUNS in block)
-    attribute = f' class="{kind}"' if kind else ""
-    return f"<p{attribute}>{escape_html(block)}</p>"
+class Drawing(NamedTuple):
+    """A figure's file, and what it shows."""
+
+    image: bytes
+    caption: str
 
 
-def _section(title: str, parts: Sequence[str]) -> list[str]:
-    return [f"<h2>{title}</h2>", *parts] if parts else []
+def draw(report: Report, kind: str, units: str | None = None) -> Drawing | None:
+    """Return a result's figure as a "png", "pdf" or "svg" file, if it has one. No window opens.
 
-
-def _figure(drawing: Drawing) -> str:
-    # As an image, a figure's text can be neither markup nor script.
-    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.image('svg')).decode()}"
-    caption = html.escape(drawing.caption)
-    image = f'<img alt="{caption}" src="{source}">'
-    return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
-
-
-def _settings(settings: Mapping[str, Any]) -> list[str]:
-    rows = [[name, brief(value)] for name, value in settings.items() if value is not None]
-    return [f"<div>{html_table(['setting', 'value'], rows, (0, 1))}</div>"] if rows else []
-
-
-def _shared_settings(frame: pd.DataFrame) -> dict[str, Any]:
-    """Return the settings that all of a sweep's rows have in common."""
-    if not is_sweep(frame):
-        return {}
-    names = [*frame.columns[: list(frame.columns).index("coordinate")], "seed"]
-    values = {name: frame[name].dropna() for name in names if name in frame}
-    full = {name: column for name, column in values.items() if len(column) == len(frame)}
-    return {name: column.iloc[0] for name, column in full.items() if column.map(str).nunique() == 1}
+    A table's coefficients compare only in standard errors, so those are the default.
+    """
+    run = report.forecast if isinstance(report, Tuning) else report
+    if isinstance(run, Result | Prediction | Forecast) and run._usual_units == ORIGINAL:
+        assert run.fit is not None
+        units = units or (STANDARD_ERRORS if (run.fit.stderr > 0).all() else None)
+    if isinstance(report, Result | Prediction) and pd.isna(report.bias).any():
+        return None
+    height = height_of(report) if isinstance(report, Result | Prediction) else HEIGHT
+    figure = Figure((WIDTH, height), layout="constrained")
+    where: dict[str, Any] = {"units": units, "ax": figure.subplots()}
+    match report:
+        case Debiased():
+            debiasing(report, **where)
+            caption = "The bias before and after the correction."
+        case Result() | Prediction():
+            forest(report, **where)
+            caption = "The bias and its parts."
+        case Forecast() | Tuning():
+            forecast(report, **where)
+            caption = "The error of one run, by its length."
+        case FrameReport(frame) if is_sweep(frame):
+            bias(frame, **where)
+            caption = "The bias at each setting, with 95% intervals."
+        case _:
+            return None
+    metadata = {"Creator": FIGURE_MARK} | ({"Date": None} if kind == "svg" else {})
+    with mpl.rc_context({"svg.hashsalt": "fedbias"}):  # one result, one file
+        figure.savefig(image := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
+    return Drawing(image.getvalue(), caption)

@@ -17,9 +17,8 @@ from fedbias._results.result import Result
 from fedbias._results.units import ORIGINAL, WORKING
 
 from . import _canvas
-from ._canvas import Entry, literal
+from ._canvas import STANDARD_ERRORS, UNITS, Entry, chosen_units, literal
 from ._layout import shown
-from ._units import STANDARD_ERRORS, chosen_units, with_units
 
 _ROW_POINTS = 9  # the least height of a labelled row
 _MOST_ANNOTATED = 4
@@ -161,7 +160,7 @@ def _view(result: Result | Prediction, units: str | None) -> _View:
         raise SettingError(
             "The run stopped before it had an estimate, so there is nothing to draw."
         )
-    units = chosen_units(units, WORKING if result.fit is None else ORIGINAL)
+    units = chosen_units(units, result._usual_units)
     if units != WORKING and result.fit is None:
         raise SettingError(f"units={units!r} needs an objective that was built from a table.")
     result = result.in_units(WORKING if units == WORKING else ORIGINAL)
@@ -178,7 +177,7 @@ def _view(result: Result | Prediction, units: str | None) -> _View:
     bias, plain = scaled(result), scaled(result.plain if isinstance(result, Debiased) else result)
     if fit is None:
         return _View(bias, plain, None, "bias")
-    return _View(bias, plain, fit.stderr / unit, with_units("distance from the pooled fit", units))
+    return _View(bias, plain, fit.stderr / unit, f"distance from the pooled fit, {UNITS[units]}")
 
 
 def _estimate(value: float, error: float) -> str:

@@ -16,9 +16,8 @@ from fedbias._base.validate import Array
 from fedbias._results.expansion import Expansion
 
 from . import _canvas
-from ._canvas import INK, Colour, Entry, key, literal
+from ._canvas import INK, UNITS, Colour, Entry, key, literal
 from ._layout import DEBIASED, PLAIN, Layout, is_numeric, lay_out, shown
-from ._units import with_units
 
 _MARKERS = "os^vDP<>ph"
 _TITLES = {"step_size": "step size γ", "clients": "clients N", "local_steps": "local steps H"}
@@ -172,7 +171,7 @@ def _vertical(ax: Axes, layout: Layout) -> tuple[bool, bool]:
     ax.margins(y=0.1)
 
     def label(text: str) -> None:
-        ax.set_ylabel(literal(with_units(text, layout.units) if layout.units else text))
+        ax.set_ylabel(literal(f"{text}, {UNITS[layout.units]}" if layout.units else text))
 
     if null.any() or not len(value):
         _canvas.signed_scale(ax, "y", abs(value[~null]))

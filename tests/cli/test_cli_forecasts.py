@@ -1,6 +1,7 @@
 """The commands `forecast` and `tune`."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -54,7 +55,36 @@ def test_dropped_rows_are_shown_and_an_unlisted_worst_coefficient_is_named(verb)
     rows.to_csv("table.csv", index=False)
     done = invoke(f"{verb} {DATA} --batch-size full --step-size 0.1 --rounds 2 --no-parts")
     assert ["(all)", "24", "1", "23"] in [line.split() for line in done.stdout.splitlines()]
-    assert "The worst coefficient is an intercept at the features' means." in done.stdout
+    assert "at worst (an intercept at the features' means)" in done.stdout
+
+
+def test_tune_reports_all_that_a_deployment_needs(tmp_path):
+    line = f"tune {DATA} --algorithm fedprox --rounds 6 --chains 9 --no-parts --json"
+    found = json.loads(invoke(f"{line} --step-size 0.2,0.5 --output t").stdout)
+    features, deployment = TABLE[["age", "dose", "weight"]], found["deployment"]
+    centres, scales = features.mean(), features.std(ddof=0)
+    assert deployment["centres"] == pytest.approx(centres.to_dict())
+    assert deployment["scales"] == pytest.approx(scales.to_dict())
+    assert (deployment["batch_size"], deployment["algorithm_options"][:3]) == (8, "mu=")
+    assert f"of {len(TABLE)} rows" in found["verdict"]
+    printed = invoke("show t --output t.html").stdout
+    page = re.sub("<.*?>", " ", (tmp_path / "t.html").read_text("utf-8"))
+    for text in (printed, page):
+        assert re.search(r"batch_size\s+8\s", text)
+        assert all(words in text for words in ("standardised features", "worst, in SEs"))
+        shown = re.search(r"\sage\s+(\S+)\s+(\S+)", text).groups()
+        assert [*map(float, shown)] == pytest.approx(
+            [centres.age, scales.age], abs=1e-5 * scales.age
+        )
+    working, run = (
+        json.loads(invoke("show t --json --units working").stdout),
+        fedbias.load("t").forecast,
+    )
+    assert working["forecast"]["optimum"] == pytest.approx(run.optimum)
+    assert found["forecast"]["optimum"] == pytest.approx(run.fit.to_original @ run.optimum)
+    assert working["deployment"] == deployment
+    raw = json.loads(invoke(f"{line} --no-standardize --step-size 1e-5 --units working").stdout)
+    assert (raw["deployment"]["standardised"], raw["deployment"]["scales"]) == (False, {})
 
 
 def test_tune_takes_a_target_rmse():

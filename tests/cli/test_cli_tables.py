@@ -55,11 +55,14 @@ def chosen(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_table_prints_in_its_own_units_and_json_keeps_the_optimisers(folder):
+def test_a_table_is_in_its_own_units_unless_the_optimisers_are_asked_for(folder):
     words = f"predict {TABLE} --batch-size full"
     wanted = fedbias.predict(objective=logistic(), noise="none")
     assert call(words, "--output", "r").stdout == wanted.to_text("original") + "\n"
-    assert as_json("show r")["optimum"] == pytest.approx(wanted.optimum)
+    assert as_json("show r")["optimum"] == pytest.approx(wanted.in_units("original").optimum)
+    assert as_json("show r --units working")["optimum"] == pytest.approx(wanted.optimum)
+    swept = as_json(f"sweep {TABLE} --batch-size full --units working")["rows"]
+    assert [row["optimum"] for row in swept] == pytest.approx(wanted.optimum)
     printed = call("show r --units working --output r.tex").stdout
     assert printed == wanted.to_text("working") + "\n"
     assert (folder / "r.tex").read_text("utf-8") == wanted.to_latex("working")
@@ -111,6 +114,10 @@ def test_the_remedies_for_ordinary_tables_work_as_they_are_printed(chosen):
 @pytest.mark.parametrize("weights", ["west=5,north=1,south=2", "1,2,5"])
 def test_weights_by_name_or_in_order(chosen, weights):
     assert chosen(f"{TABLE} --weights {weights}")[0].weights.tolist() == [1 / 8, 2 / 8, 5 / 8]
+
+
+def test_a_sample_is_given_its_sites_true_rows(chosen):
+    assert chosen(f"{TABLE} --site-rows west=500")[0].site_rows.tolist() == [12, 12, 500]
 
 
 @pytest.mark.slow

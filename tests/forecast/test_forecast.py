@@ -128,7 +128,7 @@ def test_a_table_agrees_with_a_plain_loop(on_table):
     ratios = [np.hypot(each.bias, each.std) / each.fit.stderr for each in (f, own)]
     assert f.worst_se == pytest.approx(np.max(ratios))
     np.testing.assert_allclose(own.transient, f.fit.to_original @ f.transient, atol=1e-12)
-    assert own.in_units("working") is f
+    assert own.in_units("working").rmse == f.rmse
 
 
 @pytest.mark.study

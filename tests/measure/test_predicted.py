@@ -45,7 +45,6 @@ def stored(result, folder):
 COPIES = {
     "file": stored,
     "dict": lambda result, _: result.to_dict()["prediction"]["bias"],
-    "vars": lambda result, _: vars(result)["prediction"].bias,
     "pickle": lambda result, _: pickle.loads(pickle.dumps(result)).prediction.bias,
     "deepcopy": lambda result, _: copy.deepcopy(result).prediction.bias,
     "replace": lambda result, _: dataclasses.replace(result, seed=1).prediction.bias,

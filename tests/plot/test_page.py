@@ -30,8 +30,8 @@ class Page(HTMLParser):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("verb", "figures"), [("run", 2), ("sweep", 1)])
-def test_a_report_has_the_table_figures_and_settings(verb, figures, tmp_path):
+@pytest.mark.parametrize("verb", ["run", "sweep"])
+def test_a_report_has_the_table_figures_and_settings(verb, tmp_path):
     table = patients(("north", NAME, "west")).rename(columns={"age": NAME})
     objective = fedbias.objectives.Logistic(table, client="site", target="sick", l2=0.5)
     result = getattr(fedbias, verb)(objective=objective, algorithm="fedavg", noise="none", seed=417)
@@ -39,11 +39,14 @@ def test_a_report_has_the_table_figures_and_settings(verb, figures, tmp_path):
     page = Page(tmp_path / "report.html")
     assert page.tags <= {*TAGS.split(), "img", "figcaption", "footer"}
     assert all(words in page.text for words in (NAME, "bias/SE", "long", "forecast", "seed417"))
-    assert len(page.sources) == figures
+    assert len(page.sources) == 1
     for source in page.sources:
         start, _, image = source.partition(",")
         assert start == "data:image/svg+xml;base64"
         assert ElementTree.fromstring(base64.b64decode(image)).tag.endswith("svg")
+        assert b"in standard errors" in base64.b64decode(image)
+    text = (tmp_path / "report.html").read_text("utf-8")
+    assert text.index('class="verdict"') < text.index("<figure>") < text.index("<table>")
     assert plt.get_fignums() == []
 
 

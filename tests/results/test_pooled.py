@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from fedbias.objectives import LeastSquares, Logistic, Poisson
@@ -26,7 +27,9 @@ def result():
 def first_table(text):
     """Return the first printed table, by heading and then by coefficient."""
     lines = text.splitlines()
-    top = next(number for number, line in enumerate(lines) if "pooled fit" in line)
+    top = next(
+        number for number, line in enumerate(lines) if line.lstrip().startswith("pooled fit")
+    )
     header, *rows = (re.split(r"\s{2,}", line.strip()) for line in lines[top : top + 5])
     return {
         name: {row[0]: float(row[j]) for row in rows if j < len(row)}
@@ -54,8 +57,8 @@ def test_the_printed_fit_and_ratios_are_a_statisticians(kind, target, family, ra
     np.testing.assert_allclose(shown["bias/SE"], (federated - exact.params) / exact.bse, atol=6e-4)
     np.testing.assert_allclose(shown[f"pooled {ratio}"], np.exp(exact.params[1:]), rtol=5e-6)
     np.testing.assert_allclose(shown[f"federated {ratio}"], np.exp(federated[1:]), rtol=5e-6)
-    assert prediction.units == prediction.to_dict()["units"] == "working"
-    assert "arrays and JSON are in the optimiser's units" in repr(prediction)
+    assert (prediction.units, prediction.to_dict()["units"]) == ("working", "original")
+    assert "standardised features, and the step size is for those" in repr(prediction)
 
 
 @pytest.mark.slow
@@ -89,8 +92,36 @@ def test_the_verdict_goes_by_the_interval(result, size, spread, words):
     unit = own.fit.stderr * [0, 0, 1, 0]
     text = repr(dataclasses.replace(own, bias=size * unit, stderr=spread * unit))
     (verdict,) = (line for line in text.splitlines() if line.startswith("In the long run"))
-    assert words in verdict
+    assert f"{words} for a federation of {len(TABLE)} rows" in verdict
+    assert text.splitlines()[1] == verdict
     assert "forecast" in verdict
+
+
+def test_the_verdict_on_a_sample_is_for_the_sites_true_rows():
+    true_rows = 16 * TABLE.site.value_counts()
+    small, large = (
+        fedbias.predict(objective=Logistic(TABLE, target="ill", **ROLES, **given), **METHOD)
+        for given in ({}, {"site_rows": true_rows})
+    )
+    assert f"for a federation of {true_rows.sum():,} rows" in large.to_dict()["verdict"]
+    assert large.to_dict()["worst_se"] == pytest.approx(4 * small.to_dict()["worst_se"])
+    total = ["(all)", f"{len(TABLE)}", "0", f"{len(TABLE)}", f"{true_rows.sum():,}"]
+    assert total in [line.split() for line in repr(large).splitlines()]
+
+
+def test_a_table_of_many_coefficients_has_a_verdict_and_its_own_units():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(300, 40)) * 100
+    table = pd.DataFrame(features).add_prefix("f").assign(site=np.arange(300) % 3)
+    table["y"] = features[:, 7] * table.site + rng.normal(size=300)
+    objective = LeastSquares(table, client="site", target="y")
+    result = fedbias.run(objective=objective, **METHOD | {"step_size": 0.2}, noise="none")
+    own = result.in_units("original")
+    worst = abs(own.bias / own.fit.stderr).argmax()
+    lines = repr(result).splitlines()
+    assert f"at worst ({own.coordinates[worst]})" in lines[1]
+    name, shown = lines[5].split()[:2]
+    assert (name, float(shown)) == (own.coordinates[worst], pytest.approx(own.optimum[worst], 1e-5))
 
 
 def test_a_doubtful_or_unfinished_run_gets_no_firm_verdict(result):

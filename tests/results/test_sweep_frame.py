@@ -52,7 +52,7 @@ def test_with_arguments_to_latex_is_that_of_pandas(frame):
 @pytest.mark.slow
 @pytest.mark.study_beyond(1)
 @pytest.mark.parametrize("debias", [{}, {"orders": (1,)}])
-def test_a_tables_sweep_has_its_own_units_too(debias):
+def test_a_tables_sweep_is_in_its_own_units(debias):
     problem = SMALL | {"objective": logistic(), "noise": None, "rounds": 200} | debias
     frame = fedbias.sweep(**problem | {"step_size": [0.3, 90]})
     done, verb = frame[frame.step_size < 1], fedbias.debias if debias else fedbias.run
@@ -61,9 +61,25 @@ def test_a_tables_sweep_has_its_own_units_too(debias):
     for name, wanted in zip(
         (*names, "fit_stderr"), (own.bias, own.stderr, own.fit.stderr), strict=True
     ):
-        np.testing.assert_allclose(done[f"original_{name}"], wanted, rtol=1e-9)
+        np.testing.assert_allclose(done[[name, f"original_{name}"]].T, [wanted] * 2, rtol=1e-9)
+    np.testing.assert_allclose(done.per_chain.map(np.mean), done.bias)
     assert ("original_debiased" in frame) == bool(debias)
     rows = body(frame.to_latex())
     assert [row[1] for row in rows] == ["intercept", "age", "dose", ""]
     shares = [float(row[-3].strip("$")) for row in rows[:3]]
     np.testing.assert_allclose(shares, own.bias / own.fit.stderr, atol=5e-4)
+
+
+def test_working_units_are_given_when_asked_for_and_only_to_rows_about_a_table(tmp_path):
+    problem = {"algorithm": "fedavg", "noise": "none", "step_size": 0.2, "local_steps": 3}
+    exact = fedbias.run(objective=logistic(), **problem)
+    working = fedbias.sweep(objective=logistic(), **problem, units="working")
+    np.testing.assert_allclose(working.bias, exact.bias)
+    assert "optimiser's units" in working.to_latex()
+    for units, wanted in ((None, exact), ("original", exact.in_units("original"))):
+        fedbias.write_csv(working, tmp_path / "sweep.csv", units=units)
+        np.testing.assert_allclose(pd.read_csv(tmp_path / "sweep.csv").bias, wanted.bias)
+    mixed = fedbias.sweep(objective=[logistic(), "quadratic"], **problem)
+    assert mixed.units.tolist() == ["original"] * 3 + ["working"]
+    np.testing.assert_allclose(mixed.bias, [*wanted.bias, 0], atol=1e-12)
+    assert "for a federation of 36 rows" in mixed.to_latex()

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pandas as pd
 import pytest
 from job_support import SMALL, assert_same, logistic, patients
 
@@ -14,6 +15,7 @@ CALLS = {
     "run": lambda: fedbias.run(**RUN, moments=True),
     "predict": lambda: fedbias.predict(**PROBLEM),
     "debias": lambda: fedbias.debias(**RUN, orders=(1,)),
+    "forecast": lambda: fedbias.forecast(**PROBLEM, rounds=9, chains=7, parts=False),
 }
 
 
@@ -27,7 +29,8 @@ def test_the_way_back_is_exact_also_from_a_file(result, tmp_path):
     original = result.in_units("original")
     original.save(tmp_path / "result")
     for converted in (original, fedbias.load(tmp_path / "result")):
-        assert_same(converted.in_units("working"), result)
+        assert_same(converted.in_units("working"), result.in_units("working"))
+        assert_same(converted.in_units("working").bias, result.bias)
         assert_same(converted.in_units("original"), original)
 
 
@@ -52,9 +55,42 @@ def test_every_output_states_its_units(result, units, words, tmp_path):
     assert f'"{units}"' in (tmp_path / "table.csv").read_text()
 
 
+@pytest.mark.parametrize("asked", [{}, {"units": "original"}, {"units": "working"}])
+def test_a_named_coefficient_has_the_printed_units(result, asked, tmp_path):
+    matrix = np.eye(3) if asked.get("units") == "working" else result.fit.to_original
+    stderr = np.sqrt(np.diag(matrix @ result.fit.covariance @ matrix.T))
+    fedbias.write_csv(result, tmp_path / "table.csv", **asked)
+    frames = result.to_frame(**asked), pd.read_csv(tmp_path / "table.csv")
+    for found in (*frames, result.to_dict(**asked)):
+        np.testing.assert_allclose(found["optimum"], matrix @ result.optimum)
+        np.testing.assert_allclose(found["bias"], matrix @ result.bias)
+        np.testing.assert_allclose(found["bias_over_se"], matrix @ result.bias / stderr)
+    row = next(line for line in result.to_text(**asked).splitlines() if line.startswith("age"))
+    assert float(row.split()[1]) == pytest.approx((matrix @ result.optimum)[1], rel=5e-3)
+    assert result.units == "working"
+
+
+def test_totals_and_verdicts_do_not_depend_on_the_units(result):
+    usual, working = result.to_dict(), result.to_dict("working")
+    assert (
+        usual["verdict"] == working["verdict"] == result.in_units("original").to_dict()["verdict"]
+    )
+    assert all(words in usual["verdict"] for words in ("pooled fit", "of 36 rows"))
+    for name in {"norm", "mse", "rmse", "break_even_rounds", "variance_ratio"} & usual.keys():
+        assert usual[name] == working[name] == getattr(result, name)
+
+
+def test_there_is_one_break_even():
+    cured = fedbias.debias(**RUN | {"local_steps": 6, "step_size": 0.1}, orders=(1,))
+    own = cured.in_units("original")
+    assert 0 < own.break_even_rounds == cured.break_even_rounds < np.inf
+    assert own.variance_ratio == cured.variance_ratio
+
+
 @pytest.mark.slow
 def test_a_sweep_and_an_expansion_state_their_units():
-    assert set(fedbias.sweep(**PROBLEM, noise="none").units) == {"working"}
+    assert set(fedbias.sweep(**PROBLEM, noise="none").units) == {"original"}
+    assert set(fedbias.sweep(noise="none").units) == {"working"}
     law = fedbias.expand(objective=fedbias.objectives.LogCosh(dim=2), local_steps=1)
     assert {law.to_dict()["units"], *law.to_frame().units} == {"working"}
     assert "optimiser's units" in repr(law)

@@ -49,7 +49,8 @@ def assert_same(found, wanted, where="value"):
         assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), where
         assert found.tobytes() == wanted.tobytes(), where
     elif dataclasses.is_dataclass(wanted):
-        assert_same(vars(found), vars(wanted), where)
+        for name in (item.name for item in dataclasses.fields(wanted)):
+            assert_same(getattr(found, name), getattr(wanted, name), f"{where}.{name}")
     elif isinstance(wanted, dict):
         assert list(found) == list(wanted), where
         for key in wanted:

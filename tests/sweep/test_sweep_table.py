@@ -1,5 +1,7 @@
 """A sweep's settings, its table and its checkpoint."""
 
+import itertools
+import time
 import warnings
 
 import numpy as np
@@ -72,7 +74,7 @@ def test_random_rounds_have_their_own_labels_and_seeds(tmp_path):
     assert rows.epochs.dropna().tolist() == [1, 2]
     for index in (1, 4, 7):
         alone = fedbias.run(**shared | varied[index], seed=int(rows.run_seed.iloc[index]))
-        assert rows.bias.iloc[index] == alone.bias[1]
+        assert rows.bias.iloc[index] == alone.to_frame().bias[1]
     with watching() as stretches:
         assert_same(fedbias.sweep(**shared, settings=varied, checkpoint=tmp_path / "work"), frame)
     assert stretches == []
@@ -156,6 +158,25 @@ def test_bad_settings_are_refused_before_any_work(settings, error, cause):
     with watching() as stretches, pytest.raises(error, match=cause):
         fedbias.sweep(**settings)
     assert not stretches
+
+
+@pytest.mark.parametrize("verb", [fedbias.sweep, fedbias.tune])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"clients": range(1, 10**9)},
+        {"clients": range(1, 10**30)},
+        {"clients": range(1, 1001), "local_steps": range(1, 1001), "step_size": np.arange(1, 1001)},
+        {"step_size": np.broadcast_to(0.1, 10**9)},
+        {"orders": range(1, 3), "settings": itertools.repeat({"clients": 2})},
+        {"settings": [{"clients": range(1, 60_000)}] * 2},
+    ],
+)
+def test_absurdly_many_settings_are_refused_at_once(verb, settings):
+    start = time.process_time()
+    with pytest.raises(SettingError, match="at most 100,000 settings"):
+        verb(**settings, rounds=5)
+    assert time.process_time() - start < 3
 
 
 @pytest.mark.slow

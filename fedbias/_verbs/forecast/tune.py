@@ -20,6 +20,8 @@ from fedbias._base.progress import Progress
 from fedbias._base.settings import ForecastSettings
 from fedbias._base.threads import engine_access
 from fedbias._contracts import registry
+from fedbias._contracts.plugin import shown_options
+from fedbias._contracts.row_noise import RowNoise
 from fedbias._model.optimum.search import Optimum
 from fedbias._model.problem import Problem
 from fedbias._results.forecast import BIAS, SPREAD, START, Forecast
@@ -110,6 +112,7 @@ def tune(
         target_se=goal.target if goal.in_se else None,
         _chosen={name: _plain(value) for name, value in given.items()},
         _trials=_rows(choices),
+        _in_full=_in_full(winner, found),
     )
     return result._holding(given)
 
@@ -228,6 +231,18 @@ def _rows(choices: list[Choice]) -> list[dict[str, Any]]:
         | {"best": trial is choice.best, "message": trial.message}
         for choice, trial in pairs
     ]
+
+
+def _in_full(choice: Choice, found: Forecast) -> dict[str, Any]:
+    """Return what a deployment needs and labels omit: the batch size, and default options."""
+    algorithm, noise = choice.federation.algorithm, choice.federation.noise
+    whole = None if found.rows is None else "full"
+    return {
+        "algorithm_options": ", ".join(map("=".join, shown_options(algorithm))) or None,
+        "noise_options": ", ".join(map("=".join, shown_options(noise))) or None,
+        "batch_size": noise.size if isinstance(noise, RowNoise) else whole,
+        "local_steps": choice.described["local_steps"],
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from fedbias._verbs.measure.request import read_request
 
 PER_SWEEP = ("checkpoint", "checkpoint_seconds", "progress")
 VECTORS = ("start", "optimum", "orders")  # for which a flat list is one value
+MOST_SETTINGS = 100_000  # each is validated, and held, before the first one runs
 _RUN = [item.name for item in dataclasses.fields(RunSettings)]
 _CORRECTION = [item.name for item in dataclasses.fields(DebiasSettings) if item.name not in _RUN]
 
@@ -56,7 +58,7 @@ def expand_grid(
 ) -> tuple[list[Point], list[str]]:
     """Return a sweep's points, and the names of the settings that the caller varies."""
     known = [name for name in _RUN + _CORRECTION if name not in PER_SWEEP]
-    check_names("sweep", shared, [*known, *PER_SWEEP, "settings", "executor", "debias"])
+    check_names("sweep", shared, [*known, *PER_SWEEP, "settings", "executor", "debias", "units"])
     rows = read_rows("sweep", listed, shared, known)
     shared = {name: value for name, value in shared.items() if name not in PER_SWEEP}
     chosen = [dict(c) for row in rows for c in combinations({**shared, **row})]
@@ -76,7 +78,7 @@ def read_rows(
     """Validate the explicit points that `verb` was given as `settings`; one empty one if none."""
     if isinstance(listed, Mapping | str) or not isinstance(listed, Iterable | None):
         raise SettingTypeError("settings must be a list of dicts, one for each setting.")
-    rows = [{}] if listed is None else list(listed)
+    rows = [{}] if listed is None else list(itertools.islice(listed, MOST_SETTINGS + 1))
     if not rows:
         raise SettingError(f"settings is empty, so there is nothing to {verb}.")
     for row in rows:
@@ -85,7 +87,18 @@ def read_rows(
         check_names(verb, row, known)
         if both := [name for name in row if name in shared and is_axis(name, shared[name])]:
             raise SettingError(f"{both[0]} is both an axis and a part of settings; give it once.")
+    grids = ({**shared, **row}.items() for row in rows)
+    if sum(math.prod(itertools.starmap(_length, grid)) for grid in grids) > MOST_SETTINGS:
+        raise SettingError(
+            f"{verb} takes at most {MOST_SETTINGS:,} settings, and these lists make more; shorten "
+            "them, or split them over several calls."
+        )
     return rows
+
+
+def _length(name: str, value: Any) -> int:
+    """Count an axis's values, but only to beyond the limit: a range may be too long for `len`."""
+    return max(len(value[: MOST_SETTINGS + 1]), 1) if is_axis(name, value) else 1
 
 
 def digest_of(value: object) -> str:
@@ -103,7 +116,8 @@ def is_axis(name: str, value: Any) -> bool:
     """Say whether `value` lists several values of the setting `name`."""
     if not (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0):
         return False
-    return name not in VECTORS or not len(value) or any(is_axis("", item) for item in value)
+    first = value[:MOST_SETTINGS]
+    return name not in VECTORS or not len(first) or any(is_axis("", item) for item in first)
 
 
 def combinations(values: Mapping[str, Any]) -> Iterable[Iterable[tuple[str, Any]]]:

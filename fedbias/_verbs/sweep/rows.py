@@ -5,11 +5,14 @@ from typing import Any
 
 from fedbias._base.validate import Array
 from fedbias._results.debiased import Debiased
+from fedbias._results.pooled import fit_rows
 from fedbias._results.result import ERRORS, Result
-from fedbias._results.units import ORIGINAL, OWN
+from fedbias._results.units import ORIGINAL
 
 Row = dict[str, Any]
 
+MEASURED = ("bias", "stderr", "low", "high", "predicted", "drift", "optimum")
+DEBIASED = ("debiased", "debiased_stderr", "debiased_low", "debiased_high")
 MOMENT = "moment_"  # how the columns of second moments begin
 # What is measured and predicted of x as a whole, which each of a setting's rows repeats.
 _PREDICTED = ("norm", "mse", "excess_loss")
@@ -17,13 +20,13 @@ TOTALS = ("norm", "norm_stderr", *ERRORS, *(f"predicted_{name}" for name in _PRE
 
 
 def rows_of(result: Result) -> list[Row]:
-    """Return one row per coordinate."""
+    """Return one row per coordinate, in working units; a table's own have further columns."""
     plain = result.plain if isinstance(result, Debiased) else result
-    columns = {"coordinate": plain.coordinates, **_coefficients(result, plain)}
-    columns["per_chain"] = list(map(tuple, plain.per_chain.T.tolist()))
+    columns = {"coordinate": plain.coordinates, **_coefficients(result)}
     if result.fit is not None:
-        own = _coefficients(result.in_units(ORIGINAL), plain.in_units(ORIGINAL))
-        columns |= {OWN + name: values for name, values in own.items()}
+        own = _coefficients(result.in_units(ORIGINAL))
+        columns |= {f"{ORIGINAL}_{name}": values for name, values in own.items()}
+        columns["fit_rows"] = [fit_rows(result.fit)] * len(result.bias)
     for name, moment in plain.moments.items():
         columns[f"{MOMENT}{name}"] = _by_coordinate(moment.value, len(plain.bias))
         columns[f"{MOMENT}{name}_stderr"] = _by_coordinate(moment.stderr, len(plain.bias))
@@ -42,23 +45,15 @@ def rows_of(result: Result) -> list[Row]:
     ]
 
 
-def _coefficients(result: Result, plain: Result) -> dict[str, Any]:
+def _coefficients(result: Result) -> dict[str, Any]:
     """Return the columns that change with a table's units."""
-    unknown = [math.nan] * len(plain.bias)
-    columns = {
-        **dict(zip(("bias", "stderr", "low", "high"), _estimate(plain), strict=True)),
-        "predicted": unknown if plain.prediction is None else plain.prediction.bias.tolist(),
-        "drift": unknown if plain.drift is None else plain.drift.tolist(),
-        "optimum": plain.optimum.tolist(),
-    }
-    if isinstance(result, Debiased):
-        names = ("debiased", "debiased_stderr", "debiased_low", "debiased_high")
-        columns |= dict(zip(names, _estimate(result), strict=True))
-    return columns | ({} if plain.fit is None else {"fit_stderr": plain.fit.stderr.tolist()})
-
-
-def _estimate(result: Result) -> list[list[float]]:
-    return [values.tolist() for values in (result.bias, result.stderr, *result.interval())]
+    plain = result.plain if isinstance(result, Debiased) else result
+    own = plain._frame()
+    columns = {name: own[name].tolist() for name in (*MEASURED, "fit_stderr") if name in own}
+    if result is not plain:
+        cured = (result.bias, result.stderr, *result.interval())
+        columns |= {name: values.tolist() for name, values in zip(DEBIASED, cured, strict=True)}
+    return columns | {"per_chain": list(map(tuple, plain.per_chain.T.tolist()))}
 
 
 def _by_coordinate(values: Array, dim: int) -> list[Any]:
