@@ -1,8 +1,8 @@
 """What a column holds, over all the tables: numbers, or the levels of a category."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from fedbias._base.errors import DataError
 from fedbias._base.validate import Array
 
 from ._numbers import OTHER_MARK, marks_shown, may_hold, parse
-from ._options import Reading
+from ._options import Options
 from ._table import TEXT, Codes, Mask, Table
 from ._words import bare, clean, fold, level_key, natural, quote, quoted, spell
 
@@ -25,14 +25,19 @@ BLANK = "(blank)"  # the level of an empty cell, where that is not missing
 Cells: TypeAlias = "pd.Series[Any]"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
     """The cells of one column in each of the tables, whose rows are numbered through."""
 
     name: str
     parts: Sequence[tuple[Table, Cells]]
-    categorical: bool = False  # whether the user said that it is a category
-    keep_blank: bool = False  # whether an empty cell is then a level
+    options: Options
+    notes: list[str]  # the report's, to which reading the column adds
+    usual: frozenset[str]  # folded, like the next two: the usual spellings of "missing"
+    marked: frozenset[str]  # the user's own
+    real: frozenset[str]  # those that the user says are real values
+    categorical: bool  # whether the user said that it is a category
+    keep_blank: bool  # whether an empty cell is then a level
 
     def __post_init__(self) -> None:
         for _, cells in self.parts:
@@ -45,6 +50,41 @@ class Column:
     def ordered(self) -> bool:
         """Whether the cells are categories, in an order that the user chose."""
         return all(isinstance(cells.dtype, pd.CategoricalDtype) for _, cells in self.parts)
+
+    @property
+    def missing(self) -> frozenset[str]:
+        """The folded spellings of a missing value."""
+        return (self.usual - self.real) | self.marked
+
+    @property
+    def value_labels(self) -> dict[str, str]:
+        """The label of each code that has one."""
+        return {k: v for t, c in self.parts for k, v in t.value_labels.get(c.name, {}).items()}
+
+    def missing_codes(self, labels: Mapping[str, str]) -> list[str]:
+        """Return the spellings of a missing value, and the codes whose labels the user marked."""
+        words = {text for text in self.marked if not text.lstrip("-").isdigit()}
+        return [*self.missing, *(code for code in labels if fold(labels[code]) in words)]
+
+    def labelled(self) -> "Column":
+        """Return the column with labels for codes, in each table whose every code has one.
+
+        A label only names its code: where it is shared, or would be read as missing, the name
+        has the code in it.
+        """
+        parts = list(self.parts)
+        for number, (table, cells) in enumerate(parts):
+            if not (labels := table.value_labels.get(cells.name)):
+                continue
+            gone, shared = self.missing_codes(labels), Counter(map(level_key, labels.values()))
+            names = {code: text for code, text in labels.items() if code not in gone}
+            for code, text in names.items():
+                if shared[level_key(text)] > 1 or fold(text) in self.missing:
+                    names[code] = f"{text} ({code})" if text else code
+            if (codes := to_texts(cells)).isin([*labels, *gone]).all():
+                levels = pd.CategoricalDtype(pd.Index([*names.values()]).unique())
+                parts[number] = table, codes.map(names).astype(levels)
+        return replace(self, parts=parts)
 
     def cell(self, row: int) -> str:
         """Return "'abc' in line 7 of a.csv"."""
@@ -79,7 +119,10 @@ class Levels:
         return Levels((np.cumsum(used) - 1)[codes], labels)
 
 
-def present(values: Array | Levels) -> Mask:
+Values: TypeAlias = Array | Levels  # numbers are NaN where they are missing
+
+
+def present(values: Values) -> Mask:
     """Return which rows are not missing."""
     return values.codes >= 0 if isinstance(values, Levels) else ~np.isnan(values)
 
@@ -113,15 +156,13 @@ def _stored_numbers(cells: Cells) -> Array:
     return np.asarray(cells.to_numpy(stored if narrow else np.float64, na_value=np.nan))
 
 
-def to_numbers(
-    column: Column, rows: Mask, reading: Reading, notes: list[str], way_out: str = ""
-) -> Array | None:
+def to_numbers(column: Column, rows: Mask, way_out: str = "") -> Array | None:
     """Return the column as floats, NaN where missing, or None if it holds words only.
 
     The floats have the column's own precision. Among `rows`, a mix of words and numbers is an
     error, and so is an infinity.
     """
-    parts = [_part(column.name, table, cells, reading, notes) for table, cells in column.parts]
+    parts = [_part(column, table, cells) for table, cells in column.parts]
     values, words = map(np.concatenate, zip(*parts, strict=True))
     if (words := words & rows).any():
         numbers = ~np.isnan(values) & rows
@@ -134,10 +175,6 @@ def to_numbers(
             "which is not a number like the rest. Correct it, or give missing= if it marks a "
             f"missing value, or skip_lines= if the line is not data{way_out}.",
         )
-    codes = parse(list(reading.missing), ".")
-    with np.errstate(over="ignore"):  # -99.9 in single precision is not -99.9 in double
-        coded = [np.isin(part, codes.astype(part.dtype)) for part, _ in parts]
-    values[np.concatenate(coded)] = np.nan
     if (infinite := np.isinf(values) & rows).any():
         raise column.refuse(
             infinite, 'which is not finite. Correct it, or give missing="inf,-inf".'
@@ -145,29 +182,31 @@ def to_numbers(
     return values
 
 
-def _part(
-    name: str, table: Table, cells: Cells, reading: Reading, notes: list[str]
-) -> tuple[Array, Mask]:
+def _part(column: Column, table: Table, cells: Cells) -> tuple[Array, Mask]:
     """Return one table's numbers, and which of its rows hold words."""
     if cells.dtype.kind in "iuf":
-        return _stored_numbers(cells), np.zeros(table.rows, bool)
-    texts, floats = to_texts(cells), np.full(table.rows, np.nan)
-    if cells.dtype == object:
-        # Floats among texts keep their value, whatever decimal mark the texts use.
-        floats = np.array([cell if isinstance(cell, float) else np.nan for cell in cells])
-        texts = texts.where(np.isnan(floats), "")
-    values = _read_marks(Column(name, [(table, texts)]), reading, notes)
-    if (words := np.isnan(values)).any():
-        codes, others = pd.factorize(texts[words])
-        blanks = reading.missing | (_BLANKS - reading.not_missing)
-        words[words] = np.array([fold(text) not in blanks for text in others])[codes]
-    return np.where(np.isnan(floats), values, floats), words
+        values, words = _stored_numbers(cells), np.zeros(table.rows, bool)
+    else:
+        texts, floats = to_texts(cells), np.full(table.rows, np.nan)
+        if cells.dtype == object:
+            # Floats among texts keep their value, whatever decimal mark the texts use.
+            floats = np.array([cell if isinstance(cell, float) else np.nan for cell in cells])
+            texts = texts.where(np.isnan(floats), "")
+        values = _read_marks(replace(column, parts=[(table, texts)]))
+        if (words := np.isnan(values)).any():
+            codes, others = pd.factorize(texts[words])
+            blanks = column.missing | (_BLANKS - column.real)
+            words[words] = np.array([fold(text) not in blanks for text in others])[codes]
+        values = np.where(np.isnan(floats), values, floats)
+    gone = parse(column.missing_codes(table.value_labels.get(cells.name, {})), ".")
+    with np.errstate(over="ignore"):  # -99.9 in single precision is not -99.9 in double
+        return np.where(np.isin(values, gone.astype(values.dtype)), np.nan, values), words
 
 
-def _read_marks(column: Column, reading: Reading, notes: list[str]) -> Array:
+def _read_marks(column: Column) -> Array:
     """Parse one table's texts with the decimal mark that is given or shown, or refuse to guess."""
     ((table, texts),) = column.parts
-    known = reading.decimal or table.decimal
+    known = column.options.decimal or table.decimal
     mark = known or "."
     values = parse(texts, mark)
     if (known or table.points) and not may_hold(texts, OTHER_MARK[mark]):
@@ -175,7 +214,7 @@ def _read_marks(column: Column, reading: Reading, notes: list[str]) -> Array:
     read = {mark: values, OTHER_MARK[mark]: parse(texts, OTHER_MARK[mark])}
     point, comma = read["."], read[","]
     shown = marks_shown(point, comma)
-    if reading.decimal is None and len(shown) == 1:
+    if column.options.decimal is None and len(shown) == 1:
         (mark,) = shown
     elif not (known or shown):
         # The reading with a comma is the smaller one exactly when the text has a comma.
@@ -191,24 +230,21 @@ def _read_marks(column: Column, reading: Reading, notes: list[str]) -> Array:
             f'which is not a number with decimal="{mark}". '
             "Use one decimal mark throughout, and give it as decimal=.",
         )
-    grouped = abs(read[mark]) > abs(read[OTHER_MARK[mark]])
-    if grouped[row := int(grouped.argmax())]:
-        text = quote(clean(texts.iloc[row]))
-        notes.append(f"{column.name}: read {text} as {spell(read[mark][row])}")
+    if (abs(read[mark]) > abs(read[OTHER_MARK[mark]])).any():
+        column.notes.append(f"{column.name}: read {OTHER_MARK[mark]!r} as a thousands mark")
     elif mark == "," != known:
-        notes.append(f"{column.name}: read commas as decimal marks")
+        column.notes.append(f"{column.name}: read commas as decimal marks")
     return read[mark]
 
 
-def to_levels(
-    column: Column, missing: frozenset[str], reading: Reading, notes: list[str]
-) -> Levels:
+def to_levels(column: Column) -> Levels:
     """Return the column as a category, its levels sorted unless the user ordered them.
 
     Spellings that differ only in spaces, width, letter case, a final full stop or a final ".0"
     are one level, named by the commonest.
     """
     texts, pieces = [""], []
+    missing = frozenset(column.missing_codes(column.value_labels))
     for _, cells in column.parts:
         codes, found = _distinct(cells)
         pieces.append(np.where(codes >= 0, codes + len(texts), 0))
@@ -220,13 +256,13 @@ def to_levels(
     keys: list[str | None] = []
     spellings: dict[str, Counter[str]] = {}
     for text, count in zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True):
-        key = text if reading.match_case else level_key(text)
+        key = text if column.options.match_case else level_key(text)
         keys.append(key if count and missing.isdisjoint((fold(text), fold(bare(text)))) else None)
         if keys[-1] is not None:
             spellings.setdefault(key, Counter())[text] += count
     if merged := [seen for seen in spellings.values() if len(seen) > 1]:
         more = ", and others like them," if len(merged) > 1 else ""
-        notes.append(
+        column.notes.append(
             f"{column.name}: took {quoted(merged[0])}{more} as the same; "
             "match_case=True keeps them apart"
         )

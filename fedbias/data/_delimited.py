@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import chardet
@@ -13,100 +12,82 @@ from pyarrow import csv
 
 from fedbias._base.errors import DataError
 
-from . import _files
-from ._layout import PREAMBLE, SAMPLE, usual_width, widths_of
-from ._options import Reading
-from ._rows import to_table, wanted
+from ._files import opened
+from ._layout import PREAMBLE, SAMPLE, to_table, usual_width, wanted, widths_of
+from ._options import Options
 from ._table import TEXT, Table, check_size
 from ._words import fold
 
 # In a tie the comma loses, because it is also a decimal mark.
 _DELIMITERS = "\t;|,"
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32")
-# Among more of them, a few accents in a table of digits fit too many to tell.
-_CODE_PAGES = ("cp1252", "cp1251", "gb18030", "cp932", "cp949")
+# Among more code pages, a few accents in a table of digits fit too many to tell.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"]
+_ENCODINGS += ["cp1252", "cp1251", "gb18030", "cp932", "cp949"]
 _BLOCK = 1 << 22  # bytes read at a time, and so the most that one row may have
-_GLANCE = 1 << 16  # characters that show whether a file is text
-_CONTROLS = 0.01  # the share of control characters that no text exceeds
 _NEAR_MISS = 1.5  # an estimated size within this factor of the limit is left to the exact count
 
 
-def read_delimited(path: Path, label: str, reading: Reading) -> list[Table]:
-    """Read a text file, working out whatever `reading` leaves open."""
-    text, encoding = _decode(_load(path, label, reading), label, reading)
+def read_delimited(path: Path, label: str, options: Options) -> list[Table]:
+    """Read a text file, working out whatever `options` leaves open."""
+    text = _decode(_load(path, label, options), label, options.encoding)
     # Fixed-width exports pad with NULs.
-    text = text.removeprefix("\ufeff").replace("\0", "")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.removeprefix("\ufeff").replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+    given = options.delimiter
     if declared := re.match(r'(?i)"?sep=(.)"?[ \t]*(?=\n)', text):
-        reading = replace(reading, delimiter=reading.delimiter or declared[1])
-        text = text[declared.end() :]
+        given, text = given or declared[1], text[declared.end() :]
     start = "\n".join(text[: _BLOCK // 2].split("\n", SAMPLE)[:SAMPLE])
-    delimiter, width = _find_delimiter(start, label, reading)
+    delimiter, width = _find_delimiter(start, given, label, options)
     data = _encode(text, delimiter)
     del text
-    grid = _split(data, delimiter, width, label, reading)
+    grid = _split(data, delimiter, width, label, options)
     del data
-    table = to_table(wanted(grid, reading), label, reading, delimiter)
-    if reading.encoding is None and encoding not in _UNICODE:
-        table.notes.append(f"not UTF-8, so read as {encoding}; encoding= overrides that")
-    return [table]
+    return [to_table(wanted(grid, options), label, options, delimiter)]
 
 
-def _load(path: Path, label: str, reading: Reading) -> bytes:
+def _load(path: Path, label: str, options: Options) -> bytes:
     """Return the file's bytes, unless the first of them show that it is too large."""
-    with _files.opened(path, "file") as stream:
+    with opened(path, "file") as stream:
         blocks = [start := stream.read(_BLOCK)]
         lines = start.count(b"\n") + 1
         width = 1 + max(map(start.count, _DELIMITERS.encode())) // lines
         while blocks[-1]:
             rows = int(lines * max(path.stat().st_size / len(start), len(blocks)))
-            if rows * width > _NEAR_MISS * reading.max_cells:
-                check_size(label, rows, width, reading)
+            if rows * width > _NEAR_MISS * options.max_cells:
+                check_size(label, rows, width, options)
             blocks.append(stream.read(_BLOCK))
     return b"".join(blocks)
 
 
-def _decode(data: bytes, label: str, reading: Reading) -> tuple[str, str]:
-    encoding = reading.encoding or chardet.detect(
-        data,
-        max_bytes=len(data) + 1,
-        include_encodings=_UNICODE + _CODE_PAGES,
-        compat_names=False,
+def _decode(data: bytes, label: str, encoding: str | None) -> str:
+    encoding = encoding or chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
     ).get("encoding")
-    other = (
-        "not a CSV, TSV, Excel, Parquet, Stata, SPSS, SAS or LIBSVM file. Save it as one of these, "
-        "or load it yourself and pass the DataFrame."
-    )
     try:
-        text = data.decode(encoding := encoding or "utf-8")
-    except UnicodeError as error:
+        return data.decode(encoding or "utf-8")
+    except UnicodeDecodeError as error:
         raise DataError(
-            f'{label} is not {encoding} text. Name its encoding, such as encoding="cp1252" or '
-            f'"utf-16-le". Or else it is {other}'
+            f'{label} is not {error.encoding} text. Name its encoding, such as encoding="cp1252". '
+            "Or else it is not a CSV, TSV, Excel, Parquet, Stata, SPSS, SAS or LIBSVM file: save "
+            "it as one of these, or load it yourself and pass the DataFrame."
         ) from error
-    start = text[:_GLANCE]
-    if len(re.findall(r"[\x01-\x08\x0e-\x19]", start)) > _CONTROLS * len(start):
-        raise DataError(f"{label} is {other}")
-    return text, encoding
 
 
-def _find_delimiter(start: str, label: str, reading: Reading) -> tuple[str, int]:
+def _find_delimiter(start: str, given: str | None, label: str, options: Options) -> tuple[str, int]:
     """Return the delimiter that shows the target's name, or else gives the most regular table."""
 
     def trial(delimiter: str) -> tuple[bool, int, int]:
         if delimiter not in start:
             return False, 0, 1
-        sample = wanted(_records(_encode(start, delimiter), delimiter, 1, label, reading), reading)
+        sample = wanted(_records(_encode(start, delimiter), delimiter, 1, label, options), options)
         width, regular = usual_width(widths := widths_of(sample))
         cells = sample.to_numpy(object, na_value="")[widths >= max(width - 1, 2)][:PREAMBLE]
-        wordy = any(map(str.isalpha, reading.target or ""))
-        return wordy and reading.target in set(map(fold, cells.flat)), regular, width
+        wordy = any(map(str.isalpha, options.target_name or ""))
+        return wordy and options.target_name in set(map(fold, cells.flat)), regular, width
 
-    trials = {delimiter: trial(delimiter) for delimiter in reading.delimiter or _DELIMITERS}
+    trials = {delimiter: trial(delimiter) for delimiter in given or _DELIMITERS}
     best = max(trials, key=lambda delimiter: trials[delimiter][:2])
     named, regular, width = trials[best]
-    if not (named or reading.delimiter) and (spaces := trial(" "))[1] > 2 * regular:
+    if not (named or given) and (spaces := trial(" "))[1] > 2 * regular:
         return " ", spaces[2]
     return best, width
 
@@ -125,7 +106,7 @@ def _one_byte(delimiter: str) -> str:
     return delimiter if delimiter.isascii() else "\x1f"
 
 
-def _records(data: bytes, delimiter: str, width: int, label: str, reading: Reading) -> pd.DataFrame:
+def _records(data: bytes, delimiter: str, width: int, label: str, options: Options) -> pd.DataFrame:
     """Return each record's fields, by its number from 1; those that it lacks are null."""
     ragged: defaultdict[int, dict[int, str]] = defaultdict(dict)
 
@@ -154,9 +135,9 @@ def _records(data: bytes, delimiter: str, width: int, label: str, reading: Readi
     grid = pa.Table.from_batches(batches, schema).to_pandas(types_mapper=lambda _: TEXT)
     odd = [number for rows in ragged.values() for number in rows]
     grid.index = pd.RangeIndex(1, len(grid) + len(odd) + 1).difference(odd)
-    check_size(label, len(grid) + len(odd), max([width, *ragged]), reading)
+    check_size(label, len(grid) + len(odd), max([width, *ragged]), options)
     parts = [
-        _records("\n".join(rows.values()).encode(), delimiter, fields, label, reading).set_axis(
+        _records("\n".join(rows.values()).encode(), delimiter, fields, label, options).set_axis(
             list(rows)
         )
         for fields, rows in ragged.items()
@@ -164,9 +145,9 @@ def _records(data: bytes, delimiter: str, width: int, label: str, reading: Readi
     return pd.concat([grid, *parts]).sort_index() if parts else grid
 
 
-def _split(data: bytes, delimiter: str, width: int, label: str, reading: Reading) -> pd.DataFrame:
+def _split(data: bytes, delimiter: str, width: int, label: str, options: Options) -> pd.DataFrame:
     """Return each record's fields, by the line that it starts on."""
-    grid = _records(data, delimiter, width, label, reading)
+    grid = _records(data, delimiter, width, label, options)
     if b'"' not in data or len(grid) > data.count(b"\n") - data.endswith(b"\n"):
         return grid
     breaks, swallowed = np.zeros(len(grid), int), np.zeros(len(grid), bool)

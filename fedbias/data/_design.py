@@ -1,6 +1,6 @@
 """The design matrix: indicators, scaling, and the check for dependent columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,12 @@ import numpy as np
 from fedbias._base.errors import DataError
 from fedbias._base.validate import Array
 
-from ._columns import Levels
-from ._features import MAX_COEFFICIENTS
-from ._options import Model, Reading
+from ._columns import Column, Levels, Values
+from ._options import Options
 from ._table import Codes, Mask, check_size
-from ._words import listing, quote, quoted
+from ._words import listing, quote
 
+MAX_COEFFICIENTS = 2000
 _BLOCK = 1 << 18  # cells worked on at a time, so that no second matrix is needed
 _DEPENDENT = 1e-12  # an eigenvalue of the correlations, relative to the largest, that counts as 0
 _INVOLVED = 1e-5  # the least part that a column has in a dependence, if it is to be named
@@ -39,11 +39,12 @@ def check_width(width: int, cause: str = "") -> None:
         )
 
 
-def is_constant(values: Array | Levels, rows: Mask, intercept: bool) -> bool:
+def is_constant(values: Values, rows: Mask | Codes, intercept: bool) -> bool:
     """Say whether no coefficient can be fitted to the values that `rows` have."""
     if isinstance(values, Levels):
         return int(np.count_nonzero(np.bincount(values.codes[rows] + 1)[1:])) < 2
-    if not len(values := values[rows & ~np.isnan(values)]):
+    values = values[rows]
+    if not len(values := values[~np.isnan(values)]):
         return True
     low, high = float(values.min()), float(values.max())
     return bool(_equal(low, high, *_precisions(values))) and (intercept or high == 0)
@@ -54,7 +55,7 @@ def _equal(low: Any, high: Any, precision: Any) -> Any:
     return high / 2 - low / 2 <= 2 * precision * np.maximum(np.abs(low), np.abs(high))
 
 
-def _precisions(values: Array | Levels) -> list[float]:
+def _precisions(values: Values) -> list[float]:
     """Return the relative round-off in each of a feature's coordinates."""
     if isinstance(values, Levels):
         return [0.0] * (len(values.labels) - 1)
@@ -62,20 +63,21 @@ def _precisions(values: Array | Levels) -> list[float]:
 
 
 def build(
-    columns: Sequence[tuple[str, Array | Levels]],
-    rows: Codes,
-    model: Model,
-    reading: Reading,
-    notes: list[str],
+    features: Mapping[Column, Values], rows: Codes, options: Options, notes: list[str]
 ) -> Design:
     """Return the matrix of `rows`, in that order, with one or more columns for each feature."""
-    columns = [(n, v.take(rows) if isinstance(v, Levels) else v) for n, v in columns]
-    names = _coordinates(columns, model.intercept, notes)
-    check_size("The model", len(rows), len(names), reading)
+    if idle := [c.name for c, v in features.items() if is_constant(v, rows, options.intercept)]:
+        raise DataError(
+            f"Column {quote(idle[0])} is constant over the complete rows, so no coefficient can "
+            f"be fitted. Give exclude={','.join(idle[:30])!r}."
+        )
+    columns = [(c.name, v.take(rows) if isinstance(v, Levels) else v) for c, v in features.items()]
+    names = _coordinates(columns, options.intercept, notes)
+    check_size("The model", len(rows), len(names), options)
     matrix = np.empty((len(rows), len(names)))
     step = max(_BLOCK // len(names), 1024)
     blocks = [slice(start, start + step) for start in range(0, len(rows), step)]
-    first = int(model.intercept)
+    first = int(options.intercept)
     matrix[:, :first] = 1
     for block in blocks:
         position = first
@@ -93,28 +95,23 @@ def build(
     low, high = matrix.min(axis=0), matrix.max(axis=0)
     size = np.maximum(np.abs(low), np.abs(high))
     precision = np.array([0.0] * first + [eps for _, v in columns for eps in _precisions(v)])
-    constant = _equal(low, high, precision)
-    # Without an intercept, a constant other than zero is the user's own.
-    refused = constant & ((size == 0) | model.intercept)
-    refused[:first] = False
-    if refused.any():
-        raise _constant([names[position] for position in np.flatnonzero(refused)])
+    constant = _equal(low, high, precision)  # the intercept, or the user's own in its place
 
     # Sums are taken in a power of two near each column's size, so that squares cannot overflow.
     unit = np.ldexp(0.5, np.frexp(size)[1])
     mean = sum((matrix[block] / unit).sum(axis=0) for block in blocks) / len(rows)
     squares = sum(np.square(matrix[block] / unit - mean).sum(axis=0) for block in blocks)
     scale = np.where(constant, size, unit * np.sqrt(squares / len(rows)))
-    centre = np.where(constant | (not model.intercept), 0.0, unit * mean)
+    centre = np.where(constant | (not options.intercept), 0.0, unit * mean)
 
     gram = np.zeros((len(names), len(names)))
     for block in blocks:
         standard = (matrix[block] - centre) / scale
         gram += standard.T @ standard
-        if model.standardize:
+        if options.standardize:
             matrix[block] = standard
     to_original = np.eye(len(names))
-    if model.standardize:
+    if options.standardize:
         to_original /= scale
         to_original[0] -= centre / scale
     collinear = _collinear(gram, precision * size / scale, names, len(rows))
@@ -122,12 +119,10 @@ def build(
 
 
 def _coordinates(
-    columns: Sequence[tuple[str, Array | Levels]], intercept: bool, notes: list[str]
+    columns: Sequence[tuple[str, Values]], intercept: bool, notes: list[str]
 ) -> list[str]:
     names = ["intercept"] if intercept else []
     categories = {name: values.labels for name, values in columns if isinstance(values, Levels)}
-    if constant := [name for name, labels in categories.items() if len(labels) == 1]:
-        raise _constant(constant)
     for name, _ in columns:
         if labels := categories.get(name):
             names += [f"{name}={label}" for label in labels[1:]]
@@ -145,14 +140,6 @@ def _coordinates(
             f"Two coefficients would be called {twice}. Rename the column, or give exclude={twice}."
         )
     return names
-
-
-def _constant(names: list[str]) -> DataError:
-    subject = f"Column {quoted(names)} is" if len(names) == 1 else f"Columns {quoted(names)} are"
-    return DataError(
-        f"{subject} constant over the complete rows, so no coefficient can be fitted. "
-        f"Give exclude={','.join(names[:30])!r}."
-    )
 
 
 def _collinear(gram: Array, round_off: Array, names: list[str], rows: int) -> str | None:

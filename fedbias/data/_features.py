@@ -5,16 +5,13 @@ import re
 import numpy as np
 
 from fedbias._base.errors import DataError
-from fedbias._base.validate import Array
 
-from ._columns import Column, Levels, to_levels, to_numbers, to_texts
+from ._columns import Column, Values, to_levels, to_numbers, to_texts
 from ._numbers import is_number
-from ._options import Reading
 from ._table import Mask
 from ._words import quote
 
-MAX_LEVELS = 100  # of a text column that was not declared categorical
-MAX_COEFFICIENTS = 2000
+_MAX_LEVELS = 100  # of a text column that was not declared categorical
 _GLANCE = 2000  # rows in which a column of identifiers gives itself away
 
 _DATE = re.compile(
@@ -25,9 +22,9 @@ _AMOUNT = re.compile(r"[-+(]?([$€£¥] ?[-\d., ]+|[\d., ]+ ?[$€£¥%])\)?")
 _MEASURE = re.compile(r"[-+]?\d[\d.,]* ?[^\d\s]{1,8}")
 
 
-def read_feature(column: Column, rows: Mask, reading: Reading, notes: list[str]) -> Array | Levels:
+def read_feature(column: Column, rows: Mask) -> Values:
     """Return the column's numbers, or its levels if it holds words or is a category."""
-    name = quote(column.name)
+    column, name = column.labelled(), quote(column.name)
     declared = column.categorical or column.ordered
     if not declared:
         # Cleaning a million identifiers only to refuse them would take seconds.
@@ -35,18 +32,17 @@ def read_feature(column: Column, rows: Mask, reading: Reading, notes: list[str])
             if cells.dtype.kind in "iuf":
                 continue
             if len(start := to_texts(cells.iloc[:_GLANCE]).unique()) > _GLANCE / 2:
-                _check_meaning(column, list(start[:MAX_LEVELS]), rows)
+                _check_meaning(column, list(start[:_MAX_LEVELS]), rows)
                 if is_number(start).mean() < 0.1:
                     raise _identifier(column, cells.nunique())
         way_out = f"; if the column is a category, give categorical={name}"
-        values = to_numbers(column, rows, reading, notes, way_out)
-        if values is not None:
+        if (values := to_numbers(column, rows, way_out)) is not None:
             return values
-    levels = to_levels(column, reading.missing, reading, notes)
+    levels = to_levels(column)
     if not declared and len(levels.labels) > 1:  # the date of an export is merely a constant
         count, filled = len(levels.labels), np.count_nonzero(levels.codes >= 0)
         _check_meaning(column, levels.labels, rows & (levels.codes >= 0))
-        if count > MAX_LEVELS or count > max(filled / 2, 10) or count == filled > 3:
+        if count > _MAX_LEVELS or count > max(filled / 2, 10) or count == filled > 3:
             raise _identifier(column, count)
     return levels
 

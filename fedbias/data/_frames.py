@@ -9,9 +9,8 @@ import pandas as pd
 
 from fedbias._base.errors import DataError, SettingTypeError
 
-from . import _lookup
-from ._options import Reading
-from ._table import Table, check_size, column_names
+from ._options import Options
+from ._table import Table, check_size, column_names, expand, matches
 from ._words import clean, fold
 
 
@@ -58,23 +57,23 @@ def shared_labels(indexes: Mapping[str, pd.Index | None]) -> pd.Index | None:
     return given[first]
 
 
-def from_frame(frame: pd.DataFrame, reading: Reading, label: str = "the table") -> Table:
+def from_frame(frame: pd.DataFrame, options: Options, label: str = "the table") -> Table:
     """Return a DataFrame as a table. A named index counts as a column if it is asked for."""
     names = [
         " ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in frame.columns
     ]
-    names = column_names(names, label, reading)
-    asked = {fold(str(name)) for name in _lookup.expand(names, reading.asked)}
+    names = column_names(names, label, options)
+    asked = {fold(str(name)) for name in expand(names, options.asked)}
     frame = frame.copy(deep=False)
     frame.columns = pd.RangeIndex(len(names))
     for level in frame.index.names:
-        if isinstance(level, str) and fold(level) in asked and not _lookup.matches(names, level):
+        if isinstance(level, str) and fold(level) in asked and not matches(names, level):
             frame[len(names)] = frame.index.get_level_values(level)
             names.append(clean(level))
-    return Table(label, names, frame, labels=frame.index)
+    return Table(label, names, frame, index=frame.index)
 
 
-def from_mapping(columns: Mapping[Any, Any], reading: Reading) -> Table:
+def from_mapping(columns: Mapping[Any, Any], options: Options) -> Table:
     """Return a mapping of names to columns as a table."""
     series = {name: to_series(values, f"Column {name!r}") for name, values in columns.items()}
     lengths = {len(values): name for name, values in series.items()}
@@ -83,18 +82,18 @@ def from_mapping(columns: Mapping[Any, Any], reading: Reading) -> Table:
         raise DataError(f"The columns must have the same number of rows, but {found}.")
     labels = shared_labels({f"column {name!r}": labels_of(columns[name]) for name in columns})
     frame = pd.DataFrame({n: v.reset_index(drop=True) for n, v in series.items()}, copy=False)
-    table = from_frame(frame if labels is None else frame.set_axis(labels), reading)
-    return replace(table, labels=labels)
+    table = from_frame(frame if labels is None else frame.set_axis(labels), options)
+    return replace(table, index=labels)
 
 
-def from_array(values: Any, reading: Reading) -> Table:
+def from_array(values: Any, options: Options) -> Table:
     """Return a 2-D array, dense or sparse, as a table with the columns x1, x2, ..."""
     if hasattr(values, "toarray"):
-        check_size("the array", values.shape[0], values.shape[-1], reading)
+        check_size("the array", values.shape[0], values.shape[-1], options)
         values = values.toarray()
     array = _to_array(values)
     if array.dtype.names:
-        return from_mapping({name: array[name] for name in array.dtype.names}, reading)
+        return from_mapping({name: array[name] for name in array.dtype.names}, options)
     if array.ndim == 0:
         raise SettingTypeError(
             "The data must be a DataFrame, a mapping of columns, an array, a path or a list of "
@@ -106,9 +105,9 @@ def from_array(values: Any, reading: Reading) -> Table:
         )
     if array.dtype.kind == "b":
         array = array.view(np.uint8)
-    names = column_names(array.shape[1], "the array", reading)
+    names = column_names(array.shape[1], "the array", options)
     frame = pd.DataFrame(array, copy=False)
-    return Table("the array", names, frame, named=reading.columns is not None)
+    return Table("the array", names, frame, named=options.columns is not None)
 
 
 def _to_array(values: Any) -> np.ndarray[Any, Any]:

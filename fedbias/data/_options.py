@@ -2,67 +2,103 @@
 
 import io
 import numbers
+import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from fedbias._base import validate
 from fedbias._base.errors import SettingError, SettingTypeError
 
-from ._words import fold, spell
+from ._words import bare, fold, spell
 
-FORMATS = ("csv", "tsv", "excel", "parquet", "stata", "spss", "sas", "libsvm")
 MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n"})
+CONCENTRATION = 0.5
+_FORMATS = ("csv", "tsv", "excel", "parquet", "stata", "spss", "sas", "libsvm")
+_OUTCOMES = ("real", "binary", "count", "classes", "auto")
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 Name = str | int
+PATH_TYPES = (str, os.PathLike)
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How to turn a source into cells. None means that the source itself decides."""
+class Options:
+    """The arguments of `read`, by their names there. None leaves a choice to the source."""
 
-    format: str | None
-    delimiter: str | None
-    decimal: str | None
-    encoding: str | None
-    header: bool | None
-    columns: tuple[str, ...] | None
-    sheets: tuple[str, ...]
-    skip_lines: tuple[range, ...]
-    missing: frozenset[str]  # folded
-    not_missing: frozenset[str]  # folded
-    match_case: bool
-    max_cells: int
-    target: str | None  # folded; it helps to find the header
-    labels: tuple[Name, ...]  # columns whose cells are names, so that "1.10" shows no mark
-    asked: tuple[Name, ...]  # every column that an option gives a part
-    only_asked: bool  # whether no other column is used
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        def get(name: str, check: Callable[..., T], *more: Any, **named: Any) -> T:
+            return check(name, given[name], *more, **named)
+
+        def optional(name: str, check: Callable[..., T], *more: Any) -> T | None:
+            return None if given[name] is None else get(name, check, *more)
+
+        # The target, the client and the exposure are each a column's name, or its values.
+        roles = {r: given[r] for r in ("target", "client", "exposure") if given[r] is not None}
+        self.arrays = {r: v for r, v in roles.items() if not isinstance(v, str | numbers.Integral)}
+        self.roles = {role: get(role, _names)[0] for role in roles if role not in self.arrays}
+        self.features = optional("features", _names)
+        self.exclude = get("exclude", _names)
+        self.categorical = get("categorical", _names)
+        self.keep_blank = get("keep_blank", _names)
+        self.outcome = get("outcome", validate.choice, _OUTCOMES)
+        self.positive = get("positive", _texts, commas=False)
+        self.standardize = get("standardize", validate.flag)
+        self.intercept = get("intercept", validate.flag)
+        self.drop_empty_clients = get("drop_empty_clients", validate.flag)
+
+        self.split = optional("split", validate.choice, ("even", "label", "dirichlet"))
+        self.clients = optional("clients", validate.count)
+        self.concentration = get("concentration", validate.positive)
+        self.split_seed = get("split_seed", validate.count, minimum=0)
+
+        self.format = optional("format", validate.choice, _FORMATS)
+        self.delimiter = optional("delimiter", _delimiter) or {"tsv": "\t"}.get(self.format or "")
+        self.decimal = optional("decimal", validate.choice, (".", ","))
+        if thousands := optional("thousands", validate.choice, (",", ".", " ", "'")):
+            if thousands == self.decimal:
+                raise SettingError(f"decimal and thousands cannot both be {thousands!r}.")
+            self.decimal = self.decimal or {",": ".", ".": ","}.get(thousands)
+        self.encoding = optional("encoding", _encoding)
+        self.header = optional("header", validate.flag)
+        self.columns = optional("columns", _texts)
+        self.sheet = get("sheet", _texts, commas=False)
+        self.skip_lines = get("skip_lines", _line_spans)
+        self.missing = get("missing", _markers)
+        self.not_missing = get("not_missing", _markers)
+        self.match_case = get("match_case", validate.flag)
+        self.max_cells = get("max_cells", validate.count)
+
+        if self.outcome == "auto" and ("exposure" in roles or self.positive):
+            self.outcome = "count" if "exposure" in roles else "binary"
+        self._check_together(roles)
+
+    @property
+    def target_name(self) -> str | None:
+        """The target's name, folded, which helps to find a file's header."""
+        return fold(name) if isinstance(name := self.roles.get("target"), str) else None
+
+    @property
+    def asked(self) -> tuple[Name, ...]:
+        """Every column that an option gives a part."""
+        return (*self.roles.values(), *self.categorical, *self.keep_blank, *(self.features or ()))
+
+    def _check_together(self, roles: Mapping[str, Any]) -> None:
+        if self.positive and self.outcome != "binary":
+            raise SettingError(f"positive applies to a binary target, not to a {self.outcome} one.")
+        if "exposure" in roles and self.outcome != "count":
+            raise SettingError(f"exposure applies to a count target, not to a {self.outcome} one.")
+        if self.split and "client" in roles:
+            raise SettingError("Give client or split, not both: split makes clients of its own.")
+        if self.split and self.clients is None:
+            raise SettingError(f"split={self.split!r} needs clients=, the number of them to make.")
+        if self.concentration != CONCENTRATION and self.split != "dirichlet":
+            raise SettingError('concentration has no effect without split="dirichlet".')
+        if any(not value for _, value in self.not_missing):
+            raise SettingError("To keep empty cells as a class, name their column in keep_blank=.")
 
 
-@dataclass(frozen=True)
-class Model:
-    """Which columns play which part, and how the rows are shared out."""
-
-    target: Name | None
-    client: Name | None
-    exposure: Name | None
-    features: tuple[Name, ...] | None
-    exclude: tuple[Name, ...]
-    categorical: tuple[Name, ...]
-    keep_blank: tuple[Name, ...]
-    drop_empty_clients: bool
-    outcome: str
-    positive: tuple[str, ...]
-    standardize: bool
-    intercept: bool
-    split: str | None
-    clients: int | None
-    concentration: float
-    split_seed: int
-
-
-def names(option: str, value: object) -> tuple[Name, ...]:
+def _names(option: str, value: object) -> tuple[Name, ...]:
     """Return one column name, or several, as a tuple."""
     found: list[Name] = []
     for item in _several(value):
@@ -72,7 +108,7 @@ def names(option: str, value: object) -> tuple[Name, ...]:
     return tuple(found)
 
 
-def texts(option: str, value: object, *, commas: bool = True) -> tuple[str, ...]:
+def _texts(option: str, value: object, *, commas: bool = True) -> tuple[str, ...]:
     """Return one value, or several, as texts. With `commas`, a lone "a,b" is two."""
     if isinstance(value, Mapping):
         raise SettingTypeError(f"{option} takes a value or a list, not a mapping.")
@@ -89,57 +125,42 @@ def texts(option: str, value: object, *, commas: bool = True) -> tuple[str, ...]
     return tuple(found)
 
 
-def markers(option: str, value: object) -> frozenset[str]:
-    """Return spellings of a missing value, folded."""
-    return frozenset(map(fold, texts(option, value)))
+def _markers(option: str, value: object) -> list[tuple[str, str]]:
+    """Return (column, folded spelling) pairs. The column is "" for a spelling in all of them."""
+    if isinstance(value, Mapping):
+        pairs = [(str(name), text) for name in value for text in _texts(option, value[name])]
+    else:
+        scoped = {text: re.fullmatch(r"([^=]+)=(.*)", text) for text in _texts(option, value)}
+        pairs = [(match[1], match[2]) if match else ("", text) for text, match in scoped.items()]
+    return [(name, fold(bare(text.strip()))) for name, text in pairs]
 
 
-def line_spans(value: object) -> tuple[range, ...]:
+def _line_spans(option: str, value: object) -> tuple[range, ...]:
     """Return line numbers such as 3 and "5-7" as ranges."""
     spans = []
-    for item in texts("skip_lines", value):
+    for item in _texts(option, value):
         match = re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", item)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
         if not span:
             raise SettingError(
-                f'skip_lines takes line numbers from 1, or ranges such as "1-3", not {item!r}.'
+                f'{option} takes line numbers from 1, or ranges such as "1-3", not {item!r}.'
             )
         spans.append(span)
     return tuple(spans)
 
 
-def delimiter(value: object) -> str | None:
-    """Return the one character that separates fields."""
-    if value is None:
-        return None
+def _delimiter(option: str, value: object) -> str:
     mark = _DELIMITERS.get(value, value) if isinstance(value, str) else ""
     if len(mark) != 1 or mark in '"\r\n':
-        raise SettingError(f'delimiter must be one character, "tab" or "space", not {value!r}.')
+        raise SettingError(f'{option} must be one character, "tab" or "space", not {value!r}.')
     return mark
 
 
-def decimal(mark: object, thousands: object) -> str | None:
-    """Return the decimal mark, which a thousands mark of "." or "," implies."""
-    chosen = None if mark is None else validate.choice("decimal", mark, (".", ","))
-    if thousands is None:
-        return chosen
-    grouping = validate.choice("thousands", thousands, (",", ".", " ", "'"))
-    if grouping == chosen:
-        raise SettingError(f"decimal and thousands cannot both be {chosen!r}.")
-    return chosen or {",": ".", ".": ","}.get(grouping)
-
-
-def encoding(value: object) -> str | None:
-    """Return the name of a text encoding that Python knows."""
-    if value is None:
-        return None
+def _encoding(option: str, value: object) -> str:
     try:
-        io.TextIOWrapper(io.BytesIO(), encoding=str(value))
+        return io.TextIOWrapper(io.BytesIO(), encoding=str(value)).encoding
     except LookupError:
-        raise SettingError(
-            f'encoding must be a name such as "utf-8" or "cp1252", not {value!r}.'
-        ) from None
-    return str(value)
+        raise SettingError(f'{option} must be a name such as "cp1252", not {value!r}.') from None
 
 
 def _several(value: object) -> list[object]:

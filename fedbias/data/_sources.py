@@ -12,63 +12,30 @@ import pandas as pd
 
 from fedbias._base.errors import DataError, SettingError, nearest
 
-from . import _binary, _files, _frames
 from ._delimited import read_delimited
-from ._excel import read_excel
-from ._options import FORMATS, Reading
+from ._files import COMPRESSED, find_format
+from ._formats import read_excel, read_libsvm, read_parquet, read_statistical
+from ._frames import from_array, from_frame, from_mapping
+from ._options import PATH_TYPES, Options
 from ._table import Table, check_size
 from ._words import clean, natural, quote
 
-_READERS = {
-    **dict.fromkeys(("csv", "tsv"), read_delimited),
-    **dict.fromkeys(("stata", "spss", "sas"), _binary.read_statistical),
-    "excel": read_excel,
-    "parquet": _binary.read_parquet,
+_TEXT, _STATISTICAL = ("csv", "tsv"), ("stata", "spss", "sas")
+_READERS = {"excel": read_excel, "parquet": read_parquet}
+_READERS |= dict.fromkeys(_TEXT, read_delimited) | dict.fromkeys(_STATISTICAL, read_statistical)
+# The options that only some sources can use: the formats of those, and what to call them.
+_USERS = {
+    "format": ((*_READERS, "libsvm"), "files"),
+    "delimiter": (_TEXT, "text files"),
+    "encoding": (_TEXT + _STATISTICAL, "text files"),
+    "header": ((*_TEXT, "excel"), "text and Excel files"),
+    "skip_lines": ((*_TEXT, "excel"), "text and Excel files"),
+    "sheet": (("excel",), "Excel files"),
 }
 
 
-def unpack(source: Any, target: Any) -> tuple[Any, Any]:
-    """Return the table and the target, taking a tuple (X, y) apart."""
-    if not (isinstance(source, tuple) and len(source) == 2) or _is_path(source[0]):
-        return source, target
-    if target is not None:
-        raise SettingError("The tuple (X, y) holds the target already, so leave target out.")
-    return source[0], source[1]
-
-
-def load(source: Any, reading: Reading) -> list[Table]:
+def load(source: Any, options: Options) -> list[Table]:
     """Return the tables of `source`; each has its `site` set if it stands for one."""
-    tables = _tables(source, reading)
-    if tables[0].unit is None:
-        _refuse_idle(reading, [], "a table in memory")
-    return tables
-
-
-def _refuse_idle(reading: Reading, formats: Sequence[str], source: str) -> None:
-    """Refuse an option that no source among these `formats` can use."""
-    text = {"csv", "tsv"}
-    for option, value, users, kind in (
-        ("format", reading.format, {*FORMATS}, "files"),
-        ("delimiter", reading.delimiter, text, "text files"),
-        ("encoding", reading.encoding, {*text, "stata", "spss", "sas"}, "text files"),
-        ("header", reading.header is not None, {*text, "excel"}, "text and Excel files"),
-        ("skip_lines", reading.skip_lines, {*text, "excel"}, "text and Excel files"),
-        ("sheet", reading.sheets, {"excel"}, "Excel files"),
-    ):
-        if value and users.isdisjoint(formats):
-            raise SettingError(f"{option}= applies to {kind}, and {source} is not one.")
-
-
-def _tables(source: Any, reading: Reading) -> list[Table]:
-    if isinstance(source, pd.DataFrame):
-        return [_frames.from_frame(source, reading)]
-    if isinstance(source, Mapping):
-        if source and all(map(_is_path, source.values())):
-            paths = [_existing(path) for path in source.values()]
-            return _read_files(paths, [clean(str(site)) for site in source], reading)
-        if source and all(isinstance(frame, pd.DataFrame) for frame in source.values()):
-            return [_site_frame(clean(str(site)), source[site], reading) for site in source]
-        return [_frames.from_mapping(source, reading)]
     if hasattr(source, "__next__") and not hasattr(source, "read"):  # such as Path.glob
         source = sorted(source, key=lambda item: natural(str(item)))
     items = [source] if _is_path(source) else source
@@ -78,10 +45,28 @@ def _tables(source: Any, reading: Reading) -> list[Table]:
             raise DataError("The list of files is empty.")
         # A command line passes one file as a list of one; that is no site of its own.
         one_table = len(items) == 1 and paths == [Path(items[0]).expanduser()]
-        return _read_files(paths, None if one_table else site_names(paths), reading)
+        return _read_files(paths, [] if one_table else site_names(paths), options)
+    values = list(source.values()) if isinstance(source, Mapping) else []
+    if values and all(map(_is_path, values)):
+        return _read_files(list(map(_existing, values)), [clean(str(k)) for k in source], options)
+
+    _refuse_idle(options, [], "a table in memory")
+    if values and all(isinstance(frame, pd.DataFrame) for frame in values):
+        return [_site_frame(clean(str(site)), source[site], options) for site in source]
+    if isinstance(source, Mapping):
+        return [from_mapping(source, options)]
+    if isinstance(source, pd.DataFrame):
+        return [from_frame(source, options)]
     if hasattr(source, "to_pandas"):  # Arrow and Polars
-        return [_frames.from_frame(source.to_pandas(), reading)]
-    return [_frames.from_array(source, reading)]
+        return [from_frame(source.to_pandas(), options)]
+    return [from_array(source, options)]
+
+
+def _refuse_idle(options: Options, formats: Sequence[str], source: str) -> None:
+    """Refuse an option that no source among these `formats` can use."""
+    for option, (users, kind) in _USERS.items():
+        if getattr(options, option) not in (None, ()) and set(formats).isdisjoint(users):
+            raise SettingError(f"{option}= applies to {kind}, and {source} is not one.")
 
 
 def site_names(paths: Sequence[Path]) -> list[str]:
@@ -90,7 +75,7 @@ def site_names(paths: Sequence[Path]) -> list[str]:
     >>> site_names([Path("processed.va.data"), Path("processed.cleveland.data")])
     ['va', 'cleveland']
     """
-    plain = [p.with_suffix("") if p.suffix.lower() in _files.COMPRESSED else p for p in paths]
+    plain = [p.with_suffix("") if p.suffix.lower() in COMPRESSED else p for p in paths]
     stems = [path if path.suffix[1:].isdigit() else path.with_suffix("") for path in plain]
     for parts, joint in (
         ([path.name.split(".") for path in stems], "."),
@@ -107,12 +92,12 @@ def site_names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _site_frame(site: str, frame: pd.DataFrame, reading: Reading) -> Table:
-    return replace(_frames.from_frame(frame, reading, f"the table of {quote(site)}"), site=site)
+def _site_frame(site: str, frame: pd.DataFrame, options: Options) -> Table:
+    return replace(from_frame(frame, options, f"the table of {quote(site)}"), site=site)
 
 
 def _is_path(value: object) -> bool:
-    return isinstance(value, str | os.PathLike)
+    return isinstance(value, PATH_TYPES)
 
 
 def _expand(item: str | os.PathLike[str]) -> list[Path]:
@@ -150,25 +135,25 @@ def _existing(item: str | os.PathLike[str]) -> Path:
     raise DataError(f"There is no file {text!r}{nearest(path.name, beside)}.")
 
 
-def _read_files(paths: list[Path], sites: list[str] | None, reading: Reading) -> list[Table]:
+def _read_files(paths: list[Path], sites: list[str], options: Options) -> list[Table]:
     resolved = [path.resolve() for path in paths]
     if len(set(resolved)) < len(paths):
         twice = next(path for path in resolved if resolved.count(path) > 1)
         raise DataError(f"{twice.name} is given twice, so its rows would count twice.")
     distinct = len({path.name for path in paths}) == len(paths)
     labels = [path.name if distinct else str(path) for path in paths]
-    formats = [reading.format or _files.find_format(path) for path in paths]
-    _refuse_idle(reading, formats, labels[0])
+    formats = [options.format or find_format(path) for path in paths]
+    _refuse_idle(options, formats, labels[0])
     if "libsvm" in formats:
-        groups = [[table] for table in _binary.read_libsvm(paths, labels, reading)]
+        groups = [[table] for table in read_libsvm(paths, labels, options)]
     else:
         groups, rows = [], 0
         for path, label, kind in zip(paths, labels, formats, strict=True):
-            groups.append(_READERS[kind](path, label, reading))
+            groups.append(_READERS[kind](path, label, options))
             rows += sum(table.rows for table in groups[-1])
             if kind != "parquet":
-                check_size("The data", rows, len(groups[0][0].names), reading)
-    for site, group in zip(sites or (), groups, strict=False):
+                check_size("The data", rows, len(groups[0][0].names), options)
+    for site, group in zip(sites, groups, strict=False):
         for table in group:
             table.site = site if table.site is None else f"{site}/{table.site}"
     return [table for group in groups for table in group]

@@ -2,151 +2,119 @@
 
 import operator
 import re
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedbias._base.errors import DataError, SettingError, nearest
 from fedbias._base.validate import Array
 
-from ._columns import BLANK, Column, Levels, to_levels, to_numbers, to_texts
-from ._numbers import parse
-from ._options import Reading
+from ._columns import BLANK, Column, Levels, Values, present, to_levels, to_numbers, to_texts
+from ._design import is_constant
+from ._numbers import is_number, parse
 from ._table import Mask
 from ._words import clean, fold, listing, plural, quote, quoted, spell
 
-# Each is (negative, positive). 1/2 is not here: either can be the event.
-_PAIRS = (
-    ("0", "1"),
-    ("-1", "1"),
-    ("no", "yes"),
-    ("n", "y"),
-    ("false", "true"),
-    ("f", "t"),
-    ("negative", "positive"),
-    ("neg", "pos"),
-    ("absent", "present"),
-    (BLANK, "x"),
-)
+# Each is negative/positive. 1/2 is not here: either can be the event.
+_PAIRS = f"0/1 -1/1 no/yes n/y false/true f/t negative/positive neg/pos absent/present {BLANK}/x"
 _FEW_CLASSES = 20  # up to which a class may well have a single row
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 
-def read_target(
-    column: Column, rows: Mask, outcome: str, reading: Reading, notes: list[str]
-) -> Array | Levels:
-    """Return the target's numbers, or its classes if they are words."""
-    if outcome == "classes":
-        return to_levels(column, reading.missing, reading, notes)
-    binary = outcome == "binary"
-    if not column.categorical:
-        way_out = f"; if these are all classes, give categorical={quote(column.name)}"
-        values = to_numbers(column, rows, reading, notes, way_out if binary else "")
-        if values is not None:
-            if binary:
-                _check_blank_class(column, list(map(spell, _classes(values[rows]))), rows)
-            return values
-    levels = to_levels(column, reading.missing, reading, notes)
-    if binary:
-        _check_blank_class(column, levels.labels, rows)
-    elif _usual_positive(levels.labels) is None:
-        raise DataError(
-            f"The target must hold numbers for a {outcome} outcome, but column "
-            f"{quote(column.name)} has {column.cell(int((rows & (levels.codes >= 0)).argmax()))}."
-        )
-    return levels
-
-
-def _classes(values: Array) -> Array:
-    values = values[~np.isnan(values)]
-    return np.unique([values.min(), values.max()]) if len(values) else values
-
-
-def _check_blank_class(column: Column, labels: list[str], rows: Mask) -> None:
-    """Refuse a target that is marked or left empty, before its empty rows are dropped."""
-    if len(labels) != 1 or column.keep_blank:
-        return
-    empty = np.concatenate([to_texts(cells).str.strip().eq("") for _, cells in column.parts])
-    if blanks := int((empty.astype(bool) & rows).sum()):
-        name = quote(column.name)
-        raise DataError(
-            f"The target {name} is {quote(labels[0])} or, in {plural(blanks, 'row')}, empty, but a "
-            f"binary target needs two classes. If empty is the other, give keep_blank={name}."
-        )
-
-
-def encode_target(
-    column: Column,
-    values: Array | Levels,
-    kept: Mask,
-    outcome: str,
-    positive: tuple[str, ...],
-    notes: list[str],
-) -> tuple[Array, str | None]:
-    """Return the target of the `kept` rows, and which class is positive if it has classes."""
-    if outcome == "binary" or isinstance(values, Levels):
-        return _binary(column, values, kept, positive, notes)
-    if outcome == "count":
-        if (negative := kept & (values < 0)).any():
-            raise column.refuse(
-                negative,
-                "but a count cannot be negative. If it marks a missing value, give missing=.",
+def read_target(column: Column, rows: Mask) -> Values:
+    """Return the target's numbers, or its classes if they are words. It keeps its codes."""
+    name, outcome = quote(column.name), column.options.outcome
+    binary = outcome in ("binary", "auto")
+    way_out = f"; if these are all classes, give categorical={name}" * binary
+    classes = outcome == "classes" or column.categorical
+    values: Values | None = None if classes else to_numbers(column, rows, way_out)
+    values = to_levels(column) if values is None else values
+    filled = rows & present(values)
+    if (
+        outcome in ("real", "count")
+        and isinstance(values, Levels)
+        and _usual(values.labels) is None
+    ):
+        raise column.refuse(filled, f"but the target of a {outcome} outcome must hold numbers.")
+    # A target that is marked or left empty is refused before its empty rows are dropped.
+    if binary and not column.keep_blank and is_constant(values, rows, intercept=True):
+        empty = np.concatenate([to_texts(cells).str.strip().eq("") for _, cells in column.parts])
+        if filled.any() and (blanks := int((empty.astype(bool) & rows).sum())):
+            raise DataError(
+                f"The target {name} is one value or, in {plural(blanks, 'row')}, empty, but a "
+                f"binary target needs two classes. If empty is the other, give keep_blank={name}."
             )
-        if (broken := kept & (values != np.floor(values))).any():
-            raise column.refuse(
-                broken, "but a count is a whole number. For a rate, give the count and exposure=."
-            )
-        if not values[kept].any():
-            raise DataError(f"Every count in column {quote(column.name)} is zero.")
-    return values[kept].astype(np.float64), None
+    return values
 
 
-def encode_classes(column: Column, values: Levels, kept: Mask) -> tuple[Array, tuple[str, ...]]:
-    """Return the number of each kept row's class, and the classes' names."""
-    classes, name = values.take(np.flatnonzero(kept)), quote(column.name)
+@dataclass(frozen=True)
+class Target:
+    """The target of the complete rows, with the fields of a `Dataset` that describe it."""
+
+    values: Array
+    outcome: str
+    positive: str | None = None
+    classes: tuple[str, ...] = ()
+
+
+def encode_target(column: Column, values: Values, kept: Mask) -> Target:
+    """Return the target of the `kept` rows, checked against the kind of outcome."""
+    name, outcome = quote(column.name), column.options.outcome
+    if isinstance(values, Levels):
+        classes = values.take(np.flatnonzero(kept))
+    else:
+        distinct, codes = np.unique(values[kept], return_inverse=True)
+        if outcome == "count":
+            _check_counts(column, values, kept)
+        if outcome in ("real", "count") or (outcome == "auto" and len(distinct) > 2):
+            return Target(values[kept].astype(np.float64), outcome.replace("auto", "real"))
+        classes = Levels(codes, list(map(spell, distinct)))
     labels, rows = classes.labels, len(classes.codes)
     if len(labels) == 1:
         raise DataError(
             f"The target {name} is {quote(labels[0])} in every complete row, "
-            "but two classes or more are needed."
+            "but it needs two classes or more."
+        )
+    if outcome != "classes":
+        chosen, positive = _positive(column, classes, kept)
+        return Target(
+            chosen[classes.codes].astype(float), outcome.replace("auto", "binary"), positive
         )
     if len(labels) > max(_FEW_CLASSES, rows / 2):
         raise DataError(
             f"The target {name} has {len(labels):,} different values in {rows:,} rows, which are "
             "too many to be classes. For a measurement, use LeastSquares."
         )
-    return classes.codes.astype(np.float64), tuple(labels)
+    return Target(classes.codes.astype(np.float64), outcome, classes=tuple(labels))
 
 
-def read_exposure(column: Column, rows: Mask, reading: Reading, notes: list[str]) -> Array:
-    """Return the exposures, which must be positive or missing."""
-    values = to_numbers(column, rows, reading, notes)
-    if values is None:
-        raise DataError(
-            f"An exposure must be a number, but column {quote(column.name)} has "
-            f"{column.cell(int(rows.argmax()))}."
+def _check_counts(column: Column, values: Array, kept: Mask) -> None:
+    if (negative := kept & (values < 0)).any():
+        raise column.refuse(
+            negative, "but a count cannot be negative. If it marks a missing value, give missing=."
         )
+    if (broken := kept & (values != np.floor(values))).any():
+        raise column.refuse(
+            broken, "but a count is a whole number. For a rate, give the count and exposure=."
+        )
+    if not values[kept].any():
+        raise DataError(f"Every count in column {quote(column.name)} is zero.")
+
+
+def read_exposure(column: Column, rows: Mask) -> Array:
+    """Return the exposures, which must be positive or missing."""
+    if (values := to_numbers(column, rows)) is None:
+        raise column.refuse(rows, "but an exposure must be a number.")
     if (bad := rows & (values <= 0)).any():
         raise column.refuse(bad, "but an exposure must be positive. Correct or remove the row.")
     return values
 
 
-def _binary(
-    column: Column, values: Array | Levels, kept: Mask, positive: tuple[str, ...], notes: list[str]
-) -> tuple[Array, str]:
-    name = quote(column.name)
-    if isinstance(values, Levels):
-        classes = values.take(np.flatnonzero(kept))
-    else:
-        distinct, codes = np.unique(values[kept], return_inverse=True)
-        classes = Levels(codes, list(map(spell, distinct)))
-    labels = classes.labels
-    if len(labels) == 1:
-        raise DataError(
-            f"The target {name} is {quote(labels[0])} in every complete row, "
-            "but a binary target needs two classes."
-        )
-    if positive:
-        chosen, text = _chosen(name, labels, positive)
+def _positive(column: Column, classes: Levels, kept: Mask) -> tuple[Mask, str]:
+    """Return which classes are positive, and how the report says so."""
+    name, labels = quote(column.name), classes.labels
+    if column.options.positive:
+        chosen, text = _chosen(name, labels, column.options.positive)
         if chosen.all() or not chosen.any():
             raise DataError(
                 f"With positive={text!r}, {'every' if chosen.all() else 'no'} row is positive: "
@@ -154,32 +122,29 @@ def _binary(
             )
         if len(labels) > 2:
             others = (label for label, yes in zip(labels, chosen, strict=True) if not yes)
-            notes.append(f"{column.name}: counted {quoted(others)} as negative")
-        return chosen[classes.codes].astype(np.float64), text
+            column.notes.append(f"{column.name}: counted {quoted(others)} as negative")
+        return chosen, text
     if len(labels) > 2:
-        counts = np.bincount(classes.codes)
-        row = np.flatnonzero(kept)[(classes.codes == counts.argmin()).argmax()]
-        example = f"positive={quote(labels[-1])}"
-        if not isinstance(values, Levels):
-            example += f" or positive='>{labels[0]}'"
+        row = np.flatnonzero(kept)[(classes.codes == np.bincount(classes.codes).argmin()).argmax()]
+        threshold = f" or positive='>{labels[0]}'" * bool(is_number(labels).all())
         raise DataError(
             f"The target {name} has {len(labels):,} classes where a binary target has two: "
             f"{quoted(labels)}. The rarest is {column.cell(int(row))}. Correct it, give missing= "
-            f"if it marks a missing value, or say which are positive, such as {example}. "
-            "The softmax objective fits them all."
+            "if it marks a missing value, or say which are positive, such as "
+            f"positive={quote(labels[-1])}{threshold}. The softmax objective fits them all."
         )
-    usual = _usual_positive(labels)
-    if usual is None:
+    if (usual := _usual(labels)) is None:
         raise DataError(
             f"The target {name} has the classes {quoted(labels)}, and either could be the "
             f"positive one. Give positive={quote(labels[0])} or positive={quote(labels[1])}."
         )
-    return (classes.codes == usual).astype(np.float64), labels[usual]
+    return np.arange(2) == usual, labels[usual]
 
 
-def _usual_positive(labels: list[str]) -> int | None:
+def _usual(labels: list[str]) -> int | None:
+    """Return the position of the positive class in a pair such as no and yes."""
     folded = [fold(label).removesuffix(".").removeprefix("+") for label in labels]
-    for pair in _PAIRS:
+    for pair in (text.split("/") for text in _PAIRS.split()):
         if sorted(folded) in (sorted(pair), sorted((BLANK, pair[1]))):
             return folded.index(pair[1])
     return None

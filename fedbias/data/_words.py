@@ -67,3 +67,8 @@ def quoted(items: Iterable[str], limit: int = 8) -> str:
 def plural(count: int, noun: str) -> str:
     """Return "1 row" or "2 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def capital(text: str) -> str:
+    """Return `text` as the start of a sentence."""
+    return text[:1].upper() + text[1:]

@@ -90,7 +90,7 @@ def test_a_guessed_model_is_named_with_the_option_that_overrides_it(chosen):
     assert "poisson" not in chosen(f"{words} age")[1]
     objective, said = chosen(f"{words} score")
     assert objective is None
-    assert "taken to be logistic; give --objective least_squares" in said
+    assert "--objective least_squares for a measurement or a score" in said
     assert chosen(f"{words} score --objective least_squares")[0].outcome == "real"
     assert chosen(f"{words} score --positive >5 --l2 1")[0].outcome == "binary"
 
@@ -146,7 +146,7 @@ def test_every_verb_reads_a_table_through_the_same_call(monkeypatch):
     for verb in ("predict", "run", "debias", "sweep", "expand"):
         assert "Far enough" in call(f"{verb} {TABLE} --decimal , --no-header", code=1).stderr
     options = {"client": "site", "target": "sick", "decimal": ",", "header": False}
-    assert calls == [((["patients.csv"],), options | {"outcome": "binary"})] * 5
+    assert calls == [((["patients.csv"],), options | {"outcome": "auto"})] * 5
 
 
 @pytest.mark.slow

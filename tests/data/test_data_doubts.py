@@ -1,10 +1,13 @@
-"""Ordinary tables get through, and columns that are no measurements do not pass in silence."""
+"""Ordinary tables get through, and columns that are no measurements are refused."""
 
-import warnings
+import importlib
+import pkgutil
 
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn.datasets
+import statsmodels.datasets
 
 from fedbias import DataError, DataWarning
 from fedbias.data import read
@@ -38,20 +41,55 @@ def fit(frame, **options):
         (np.linspace(-1, 1, 40).astype(np.float32), [-99.9] * 2),
         (np.linspace(650, 2000, 40), [-200] * 3),
         (np.arange(30, 70), [-9] * 2),
+        (np.arange(30, 70), [-1] * 2),
+        (np.arange(100, 600, 13), [999] * 10),
         ([1, 2, 3, 4, 5], [99] * 2),
+        ([1, 2, 3, 4, 5], [77, 77, 88, 88]),
+        ([0, 1], [9] * 5),
+        ([0, 1], [9]),
+        ([1, 2], [7, 9, 9]),
+        ([1, 2, 3, 4], [8, 9]),
     ],
 )
 @pytest.mark.parametrize("column", ["x", "y"])
-def test_codes_for_missing_warn_and_both_remedies_work(frame, column, values, codes):
+def test_codes_for_missing_are_refused_and_both_remedies_work(frame, column, values, codes):
     frame[column] = np.resize(values, ROWS)
     frame.loc[: len(codes) - 1, column] = np.array(codes, frame[column].dtype)
     option = ",".join(map(str, sorted(set(codes))))
-    with pytest.warns(
-        DataWarning, match=f"'{column}' has .* {len(codes)} rows.*missing='{option}'"
+    with pytest.raises(
+        DataError, match=f"'{column}' has .* {len(codes)} rows?,.*missing='{option}'"
     ):
         fit(frame)
     assert fit(frame, missing=option).sizes.sum() == ROWS - len(codes)
     assert fit(frame, not_missing=option).sizes.sum() == ROWS
+
+
+def test_naming_a_column_does_not_confirm_its_codes(frame):
+    frame.loc[:2, "x"] = -999
+    with pytest.raises(DataError, match="'x' has -999"):
+        fit(frame, features="x")
+    assert fit(frame, exclude="x").sizes.sum() == fit(frame, features=[]).sizes.sum() == ROWS
+
+
+@pytest.mark.parametrize("positive", [None, ">0", 1])
+def test_a_code_in_a_binary_target_joins_neither_class(frame, positive):
+    frame.loc[:2, "y"] = 9
+    with pytest.raises(DataError, match="'y' has 9 in 3 rows"):
+        fit(frame, outcome="binary", positive=positive)
+
+
+def test_a_code_that_is_real_in_another_column_is_settled_for_its_own(frame):
+    frame = frame.assign(smoker=np.arange(ROWS) // 3 % 2, visits=np.arange(ROWS) % 11)
+    frame.loc[:4, "smoker"] = 9
+    with pytest.raises(DataError, match=" missing='smoker=9'"):
+        fit(frame)
+    for missing in ("smoker=9", {"SMOKER": [9.0]}):
+        assert fit(frame, missing=missing).features[:, 3].tolist() == frame.visits[5:].tolist()
+    assert fit(frame, not_missing={"smoker": 9}).sizes.sum() == ROWS
+    with pytest.raises(DataError, match="'smoker' has 9"):
+        fit(frame, not_missing={"visits": 9})
+    with pytest.raises(DataError, match="no column 'smokr' for missing"):
+        fit(frame, missing="smokr=9")
 
 
 @pytest.mark.parametrize("rows", [12, 60, 2000])
@@ -66,9 +104,29 @@ def test_measurements_raise_no_doubt(rows):
         "income": lambda: generator.normal(5e4, 1e4, rows).round(),
     }
     table = {f"{name}{copy}": draw() for name, draw in draws.items() for copy in range(20)}
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        read(table, target="age0", clients=2)
-    assert [str(warning.message) for warning in caught] == []
+    assert read(table, target="age0", clients=2).features.shape == (rows, len(table))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[3, 4, 4, 5, 6, 6, 8], [1, 3, 9], [0, 3, 6, 9], [-1, 0, 1], [*range(10)], [0, 0, 0, 5, 100]],
+)
+def test_scales_and_designs_are_no_codes(values):
+    table = {"x": np.resize(values, 200), "y": np.arange(200) % 2}
+    assert read(table, target="y", clients=1).sizes.sum() == 200
+
+
+def test_the_real_tables_of_two_libraries_are_not_doubted():
+    found = pkgutil.iter_modules(statsmodels.datasets.__path__, "statsmodels.datasets.")
+    modules = [importlib.import_module(m.name) for m in found if m.ispkg and "tests" not in m.name]
+    tables = [module.load_pandas().data for module in modules]
+    for name in ("iris", "wine", "breast_cancer", "diabetes", "digits", "linnerud"):
+        tables.append(getattr(sklearn.datasets, f"load_{name}")(as_frame=True).frame)
+    assert len(tables) > 30
+    for table in tables:
+        numbers = table.select_dtypes("number")
+        data = read(numbers, target=np.arange(len(table)) % 2, clients=1)
+        assert set(data.coordinates[1:]) == set(numbers.columns[numbers.nunique() > 1])
 
 
 @pytest.mark.parametrize(
@@ -81,11 +139,38 @@ def test_measurements_raise_no_doubt(rows):
     ],
     ids=["plain", "shuffled", "with gaps", "within sites"],
 )
-def test_a_row_number_warns_unless_it_is_asked_for(frame, numbers):
+def test_a_row_number_is_refused_unless_it_is_asked_for(frame, numbers):
     frame = frame.assign(patient=numbers, x=frame.x.mask(frame.index == 5))
-    with pytest.warns(DataWarning, match="'patient' looks like .* a row number.*exclude="):
+    with pytest.raises(DataError, match=r"'patient' looks like .* a row number.*exclude="):
         fit(frame)
     assert "patient" in fit(frame, features="x,patient").coordinates
+    assert fit(frame, exclude="patient").coordinates == ("intercept", "x")
+
+
+@pytest.mark.parametrize("name", ["patient_id", "PatientID", "id"])
+def test_an_identifier_with_several_rows_each_is_refused(frame, name):
+    with pytest.raises(DataError, match=f"'{name}' looks like an identifier"):
+        fit(frame.assign(**{name: np.arange(ROWS) // 2 * 37}))
+
+
+def test_time_is_no_row_number(frame):
+    data = fit(frame.assign(week=np.arange(ROWS), born=1950 + np.arange(ROWS)))
+    assert data.coordinates[2:] == ("week", "born")
+
+
+def test_totals_are_no_client(frame):
+    frame = frame.replace({"b": "Total"})
+    with pytest.raises(DataError, match=r"look like totals.*missing='site=Total'"):
+        fit(frame)
+    assert fit(frame, missing="site=Total").client_names == ("a", "c", "d")
+    assert "Total" in fit(frame, not_missing="Total").client_names
+
+
+def test_rows_without_a_client(frame):
+    with pytest.raises(DataError, match=r"44 of 48 rows have no client.*Fill it down"):
+        fit(frame.assign(site=frame.site.mask(frame.site.duplicated())))
+    with pytest.warns(DataWarning, match="24 of 48 rows have no client"):
+        assert fit(frame.assign(site=frame.site.mask(frame.index >= 24))).sizes.sum() == 24
 
 
 @pytest.mark.parametrize("dtype", ["float32", "Float32", "float32[pyarrow]", "float16"])

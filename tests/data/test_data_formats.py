@@ -5,7 +5,9 @@ import functools
 import gzip
 import sys
 
+import numpy as np
 import openpyxl
+import openpyxl.chart
 import pandas as pd
 import pyreadstat
 import pytest
@@ -48,6 +50,30 @@ def test_excel(tmp_path):
     assert (sites.client_names, sites.sizes.tolist()) == (("patients", "copy"), [7, 7])
 
 
+def test_charts_and_hidden_sheets_are_no_clients(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "book.xlsx"
+    book.active.append(["Read me"])
+    book.create_chartsheet("Chart", 0).add_chart(openpyxl.chart.BarChart())
+    for title, rows in {"Old": 5, "A": 10, "Secret": 7, "B": 20, "C": 30}.items():
+        sheet = book.create_sheet(title)
+        for row in (["x", "z", "y"], *([n % 3, n % 4, n % 2] for n in range(rows))):
+            sheet.append(row)
+    book["Old"].sheet_state, book["Secret"].sheet_state = "hidden", "veryHidden"
+    book.save(path)
+
+    def sizes(sheet):
+        data = read(path, target="y", sheet=sheet)
+        return dict(zip(data.client_names, data.sizes.tolist(), strict=True))
+
+    assert sizes("*") == {"A": 10, "B": 20, "C": 30}
+    assert sizes("2-3") == {"A": 10, "B": 20}
+    assert sizes("C,old") == {"C": 30, "Old": 5}
+    book["B"]["C1"] = "outcome"
+    book.save(path)
+    with pytest.raises(DataError, match="sheet 'B' has no column 'y'"):
+        sizes("*")
+
+
 def test_parquet(tmp_path):
     frame = pd.DataFrame(ROWS, columns=HEADER, index=list("abcdefg"))
     frame.astype({"age": "Int64", "income": float, "ill": int}).to_parquet(tmp_path / "t.parquet")
@@ -84,6 +110,7 @@ def test_a_saved_index_is_an_index(tmp_path, features):
     assert saved.features.tolist() == held.features.tolist()
 
 
+@pytest.mark.filterwarnings("error")
 def test_old_excel(tmp_path):
     book = xlwt.Workbook()
     sheet = book.add_sheet("patients")
@@ -121,6 +148,81 @@ def test_labelled_codes_are_categories(tmp_path, write):
     write(frame, tmp_path / "saved", variable_value_labels=labels)
     assert_clean(data := read(tmp_path / "saved", **OPTIONS))
     assert data.coordinates == ("intercept", "age", "income", "sex=man")
+
+
+@pytest.fixture(params=[pyreadstat.write_dta, pyreadstat.write_sav])
+def labelled(request, tmp_path):
+    """Return a function that saves one table of codes with the given labels."""
+    rows = np.arange(60)
+    sex = np.where(rows < 6, 9, 1 + rows // 2 % 2)
+    frame = pd.DataFrame({"site": 1 + rows % 3, "sex": sex, "age": 60 + rows % 37, "y": rows % 2})
+    frame.to_csv(tmp_path / "codes.csv", index=False)
+
+    def save(name="saved", change=None, **labels):
+        request.param(frame.assign(**change or {}), tmp_path / name, variable_value_labels=labels)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("labels", "missing", "clients", "level"),
+    [
+        ({"sex": {1: "m", 2: "f", 9: "refused"}}, 9, ("1", "2", "3"), "sex=f"),
+        ({"sex": {1: "m", 2: "f", 9: "refused"}}, "Refused", ("1", "2", "3"), "sex=f"),
+        ({"sex": {1: "m", 2: " ", 9: "refused"}}, 9, ("1", "2", "3"), "sex=2"),
+        ({"sex": {1: "m", 2: "NA"}}, 9, ("1", "2", "3"), "sex=NA (2)"),
+        ({"sex": {1: "x", 2: "x"}}, 9, ("1", "2", "3"), "sex=x (2)"),
+        ({"site": {1: "Lyon", 2: "LYON", 3: "NA"}}, 9, ("Lyon (1)", "LYON (2)", "NA"), "sex"),
+        ({"site": {1: "Lyon", 2: " ", 3: "?"}}, 9, ("Lyon", "2", "? (3)"), "sex"),
+    ],
+)
+def test_a_label_only_names_its_code(labelled, tmp_path, labels, missing, clients, level):
+    roles = {"client": "site", "target": "y"}
+    with pytest.raises(DataError, match="'sex' has 9 in 6 rows"):
+        read(labelled(**labels), **roles)
+    data = read(labelled(**labels), **roles, missing=missing)
+    plain = read(tmp_path / "codes.csv", **roles, missing=9)
+    assert (data.client_names, data.coordinates[1]) == (clients, level)
+    assert data.sizes.tolist() == plain.sizes.tolist() == [18, 18, 18]
+    np.testing.assert_allclose(data.features, plain.features, atol=1e-14)
+
+
+def test_a_code_close_to_the_measurements_is_known_by_its_label(labelled):
+    path = labelled(change={"sex": lambda t: t.age.mask(t.index < 2, 99)}, sex={99: "unknown"})
+    with pytest.raises(DataError, match="'sex' has 99 in 2 rows"):
+        read(path, client="site", target="y")
+    assert read(path, client="site", target="y", missing="unknown").sizes.sum() == 58
+
+
+def test_sites_that_code_a_level_differently_agree_by_its_label(labelled):
+    first = labelled("a", sex={1: "m", 2: "f"})
+    second = labelled("b", {"sex": lambda t: t.sex.replace({1: 2, 2: 1})}, sex={1: "f", 2: "m"})
+    data = read([first, second], target="y", features="sex", missing=9)
+    assert data.features[:54].tolist() == data.features[54:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("write", "shown_as", "count", "date"),
+    [
+        (pyreadstat.write_xport, "DATE9.", 21946, "2020-02-01"),
+        (pyreadstat.write_xport, "MONYY7.", 21946, "2020-02-01"),
+        (pyreadstat.write_xport, "YYQ6.", 21946, "2020-02-01"),
+        (pyreadstat.write_xport, "DTDATE9.", 21946 * 86400, "2020-02-01"),
+        (pyreadstat.write_xport, "TIME8.", 3660, "01:01:00"),
+        (pyreadstat.write_dta, "%tdDD/NN/CCYY", 21946, "2020-02-01"),
+        (pyreadstat.write_dta, "%tc", 21946 * 86400e3, "2020-02-01"),
+        (pyreadstat.write_dta, "%tm", 721, "2020-02-01"),
+        (pyreadstat.write_dta, "%tq", 241, "2020-04-01"),
+        (pyreadstat.write_sav, "MOYR8", 159_721 * 86400, "2020-02-01"),
+    ],
+)
+def test_a_date_is_known_by_its_format(tmp_path, write, shown_as, count, date):
+    frame = typed().assign(seen=count * np.array([1, 2, 3, 1, np.nan, 2, 3]))
+    write(frame, tmp_path / "saved", variable_format={"seen": shown_as})
+    with pytest.raises(DataError, match=f"'seen' has '{date}' in row 1 .* a date"):
+        read(tmp_path / "saved", **OPTIONS)
+    assert_clean(read(tmp_path / "saved", **OPTIONS, exclude="seen"))
 
 
 def test_libsvm(load):

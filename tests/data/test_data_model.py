@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from fedbias._base.errors import DataError, DataWarning, SettingError, SettingTypeError
+from fedbias._base.errors import DataError, SettingError, SettingTypeError
 from fedbias.data import read
 
 ROWS = 60
@@ -230,13 +230,18 @@ def test_collinear_columns_are_named(frame):
     assert fit(frame.assign(z=frame.age + 1e-3 * frame.dose**2)).collinear is None
 
 
-def test_likely_mistakes_warn(frame):
-    with pytest.warns(DataWarning, match="'patient_id' looks like an identifier"):
-        fit(frame.assign(patient_id=np.arange(ROWS)))
-    with pytest.warns(DataWarning, match="look like totals"):
-        fit(frame.replace({"s3": "Total"}))
-    with pytest.warns(DataWarning, match="fill it down"):
-        fit(frame.assign(site=frame.site.mask(frame.site.duplicated())), features="age")
+@pytest.mark.parametrize(
+    ("values", "options", "outcome"),
+    [
+        ([0, 1, 1], {}, "binary"),
+        (["no", "yes", "no"], {}, "binary"),
+        ([0, 1, 2], {}, "real"),
+        ([0, 1, 2], {"positive": ">0"}, "binary"),
+        ([0, 1, 1], {"exposure": [1, 2, 4]}, "count"),
+    ],
+)
+def test_the_target_can_choose_the_outcome(values, options, outcome):
+    assert fit({"site": [*"aab"], "y": values}, outcome="auto", **options).outcome == outcome
 
 
 @pytest.mark.parametrize("split", ["even", "label", "dirichlet"])
@@ -292,7 +297,7 @@ def test_splits_differ_in_heterogeneity():
         ({"client": None, "clients": 3, "concentration": 2}, SettingError, "no effect"),
         ({"split_seed": 1}, SettingError, "no effect"),
         ({"not_missing": ""}, SettingError, "keep_blank="),
-        ({"missing": {"age": -9}}, SettingTypeError, "not a mapping"),
+        ({"positive": {"y": 1}}, SettingTypeError, "not a mapping"),
         ({"format": "csv"}, SettingError, "format= applies to files"),
         ({"delimiter": ";"}, SettingError, "delimiter= applies to text files"),
         ({"encoding": "cp1252"}, SettingError, "encoding= applies"),

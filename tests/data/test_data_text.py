@@ -78,16 +78,28 @@ def test_saved_differently_reads_the_same(load, case):
 @pytest.mark.parametrize(
     ("case", "note"),
     [
-        ("title", "skipped 1 line above the table, from 'Patients by site'"),
+        ("title", "skipped line 1, above the table"),
         ("totals", "skipped the totals on line 9"),
         ("repeated header", "skipped the repeated header on line 5"),
-        ("thousands commas", "income: read '1,500' as 1500"),
+        ("thousands commas", "income: read ',' as a thousands mark"),
         ("site case", "site: took 'ZÜRICH' and 'Zürich' as the same"),
-        ("windows-1252", "not UTF-8, so read as cp1252"),
     ],
 )
 def test_what_was_worked_out_is_reported(load, case, note):
     assert any(found.startswith(note) for found in load(SAME[case]).report["notes"])
+
+
+@pytest.mark.parametrize("copies", [1, 40])
+def test_a_colour_code_in_ascii_needs_no_note(load, copies):
+    data = load("site,x,ill\n\x1b[31mred\x1b[0m,1,0\n" + "red,2,1\n" * copies)
+    assert (data.client_names, data.report["notes"]) == (("red",), [])
+
+
+def test_the_report_quotes_no_skipped_line_and_no_number(load):
+    content = f"Jane Roe\nborn 1951\n{SAME['thousands commas']}Checked by: Jane Roe\n"
+    report = str(load(content).report)
+    assert "lines 1 and 2" in report
+    assert not any(secret in report for secret in ("Jane", "1951", "500"))
 
 
 @pytest.mark.parametrize(
