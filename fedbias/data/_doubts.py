@@ -72,10 +72,12 @@ def _numbers_rows(name: str, values: Array, owner: Codes) -> bool:
         return False
     if len(distinct) == rows and rows**2 >= 2 * _TIES * (distinct[-1] - distinct[0] + 1):
         return True
+    # Otherwise, each client, or the whole of a short table, must count from 0 or from 1.
+    if not (distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct) >= _MANY):
+        return False
     sizes = np.bincount(owner)
-    counted = np.arange(rows) - np.repeat(sizes.cumsum() - sizes, sizes)
-    starts = np.unique(values[np.lexsort((values, owner))] - counted).tolist()
-    return (sizes.max() >= _MANY or len(distinct) == rows >= _MANY) and starts in ([0], [1])
+    counted = np.arange(rows) - np.repeat(sizes.cumsum() - sizes, sizes) + distinct[0]
+    return len(distinct) == rows or np.array_equal(values[np.lexsort((values, owner))], counted)
 
 
 def check_codes(columns: Mapping[Column, Values], kept: Mask) -> None:

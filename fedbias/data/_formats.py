@@ -140,21 +140,18 @@ def read_statistical(path: Path, label: str, options: Options) -> list[Table]:
         stream.seek(0)
         # pyreadstat would convert only some of the formats of dates.
         frame, about = read(stream, encoding=options.encoding, disable_datetime_conversion=True)
-    for name in frame.select_dtypes("number"):
-        shown_as = about.original_variable_types[name] or ""
-        units = (
-            u for u, form in _DATES[kind].items() if re.fullmatch(rf"(?i)({form})[\d.]*", shown_as)
-        )
-        if unit := next(units, None):
-            frame[name] = _dates(frame[name].to_numpy(float), unit, kind)
-        elif about.readstat_variable_types[name] == "float":
+    for name, stored in about.readstat_variable_types.items():
+        shown_as = (about.original_variable_types[name] or "").rstrip("0123456789.")
+        units = [unit for unit, form in _DATES[kind].items() if re.fullmatch(form, shown_as, re.I)]
+        if units and stored != "string":
+            frame[name] = _dates(frame[name].to_numpy(float), units[0], kind)
+        elif stored == "float":
             frame[name] = frame[name].astype(np.float32)
     table = _numbered(frame, label, options)
     for name, labels in about.variable_value_labels.items():
-        pairs = ((spell(code), clean(text)) for code, text in labels.items())
-        table.value_labels[frame.columns.get_loc(name)] = dict(
-            sorted(pairs, key=lambda p: natural(p[0]))
-        )
+        texts = {spell(code): clean(text) for code, text in labels.items()}
+        in_order = {code: texts[code] for code in sorted(texts, key=natural)}
+        table.value_labels[frame.columns.get_loc(name)] = in_order
     return [table]
 
 

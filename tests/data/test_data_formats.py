@@ -225,6 +225,19 @@ def test_a_date_is_known_by_its_format(tmp_path, write, shown_as, count, date):
     assert_clean(read(tmp_path / "saved", **OPTIONS, exclude="seen"))
 
 
+def test_whole_numbers_with_gaps_keep_their_format_and_labels(tmp_path):
+    gappy = pd.Series([1, 2, None, 1, 2, 2, 1], dtype=object)
+    details = {
+        "variable_format": {"seen": "%td"},
+        "variable_value_labels": {"arm": {1: "a", 2: "b"}},
+    }
+    pyreadstat.write_dta(typed().assign(seen=gappy, arm=gappy), tmp_path / "saved", **details)
+    with pytest.raises(DataError, match="'seen' has '1960-01-02'"):
+        read(tmp_path / "saved", **OPTIONS)
+    data = read(tmp_path / "saved", **OPTIONS, features="arm")
+    assert (data.coordinates[1], data.sizes.sum()) == ("arm=b", 6)
+
+
 def test_libsvm(load):
     content = b"+1 1:0.5 4:2\n-1 2:1\n-1 1:3 2:-1 # a comment\n+1 4:1\n"
     options = {"client": None, "target": None, "clients": 2, "split": "label"}
