@@ -1,5 +1,6 @@
 """The clients' examples for a torch module: read, checked, and laid out in blocks."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,11 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_co
 
 from fedbias import DataError, SettingTypeError
 
+from ._state import draws_undone, same
+
 _FORM = "one (inputs, targets) pair, or one torch Dataset of such pairs, for each client"
 _BLOCK_COST = 8  # rows: the work of giving one more block its own copy of the parameters
+_MOST_STREAMED = 10**6  # items of an IterableDataset, which may never end
 
 
 @dataclass(frozen=True)
@@ -20,29 +24,53 @@ class Examples:
     """One client's examples, which stay where they are until `read`."""
 
     name: str
-    source: Any  # a pair of arrays, or a sequence of pairs
+    source: Any  # a pair of arrays, or a Dataset of pairs
     paired: bool
     size: int
 
     def read(self, limit: int | None = None) -> tuple[Tensor, Tensor]:
         """Return the inputs and the targets, or the first `limit` of each."""
         if self.paired:
-            inputs, targets = (part[:limit] for part in self.source)
+            return self._arrays(*(part[:limit] for part in self.source))
+        with draws_undone():
+            first = self._collated(limit)
+            with draws_undone() as drawn:
+                second = self._collated(limit)
+        # A rare augmentation may spare both readings, but it still draws. An iterable may draw
+        # only to seed its workers.
+        if (drawn and not isinstance(self.source, IterableDataset)) or not all(
+            map(same, first, second)
+        ):
+            raise DataError(
+                f"The Dataset of {self.name} is random, or changes as it is read, and one draw of "
+                "it would be another problem than training sees. Turn its random transforms and "
+                "shuffling off; or draw many copies of each row, and give those as an (inputs, "
+                "targets) pair."
+            )
+        return first
+
+    def _collated(self, limit: int | None) -> tuple[Tensor, Tensor]:
+        rows = range(self.size)[:limit]
+        if isinstance(self.source, IterableDataset):
+            items = list(itertools.islice(self.source, len(rows)))
         else:
-            items = [self.source[row] for row in range(self.size)[:limit]]
-            if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
-                raise DataError(f"Each item of {self.name} must be an (input, target) pair.")
-            try:
-                inputs, targets = default_collate(items)
-            except (RuntimeError, TypeError) as error:
-                raise DataError(
-                    f"The items of {self.name} cannot be stacked ({error}); make them arrays of "
-                    "one shape."
-                ) from error
-            if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)):
-                raise DataError(
-                    f"Each input and target of {self.name} must be one array or number."
-                )
+            items = [self.source[row] for row in rows]
+        if not items or not all(
+            isinstance(item, tuple | list) and len(item) == 2 for item in items
+        ):
+            raise DataError(f"Each item of {self.name} must be an (input, target) pair.")
+        try:
+            inputs, targets = default_collate(items)
+        except (RuntimeError, TypeError) as error:
+            raise DataError(
+                f"The items of {self.name} cannot be stacked ({error}); make them arrays of "
+                "one shape."
+            ) from error
+        if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)):
+            raise DataError(f"Each input and target of {self.name} must be one array or number.")
+        return self._arrays(inputs, targets)
+
+    def _arrays(self, inputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         return self._numbers("inputs", inputs), self._numbers("targets", targets)
 
     def _numbers(self, what: str, values: Any) -> Tensor:
@@ -75,8 +103,7 @@ def _examples(name: str, source: Any) -> Examples:
     if type(source) is TensorDataset:
         source = source.tensors
     if isinstance(source, Dataset):
-        items: Any = list(source) if isinstance(source, IterableDataset) else source
-        examples = Examples(name, items, False, len(items))
+        examples = Examples(name, source, False, _length(name, source))
     elif isinstance(source, tuple | list) and len(source) == 2 and all(map(_has_rows, source)):
         inputs, targets = map(len, source)
         if inputs != targets:
@@ -86,13 +113,30 @@ def _examples(name: str, source: Any) -> Examples:
             )
         examples = Examples(name, source, True, inputs)
     else:
-        hint = "; for a DataLoader, give its dataset" * hasattr(source, "dataset")
+        hint = "; for a DataLoader, give its dataset, and choose its batches with noise=" * hasattr(
+            source, "dataset"
+        )
         raise SettingTypeError(
             f"data must hold {_FORM}, but {name} is a {type(source).__name__}{hint}."
         )
     if not examples.size:
         raise DataError(f"There are no rows in {name}; leave it out of data.")
     return examples
+
+
+def _length(name: str, dataset: Any) -> int:
+    if not isinstance(dataset, IterableDataset):
+        return len(dataset)
+    with draws_undone():
+        if next(iter(dataset), None) is not None:
+            Examples(name, dataset, False, 2).read()  # a stream of random items may never end
+        count = sum(1 for _ in itertools.islice(dataset, _MOST_STREAMED + 1))
+    if count > _MOST_STREAMED:
+        raise DataError(
+            f"The IterableDataset of {name} goes on past {_MOST_STREAMED:,} items; give its rows "
+            "as an (inputs, targets) pair."
+        )
+    return count
 
 
 def _has_rows(values: object) -> bool:

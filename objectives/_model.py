@@ -3,18 +3,26 @@
 import contextlib
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from fedbias import FedbiasError, PluginError, SettingError, SettingTypeError, Stream
+from fedbias import PluginError, SettingError, SettingTypeError
+
+from ._stand_ins import StandIns
+from ._state import attributes_kept, tensors
 
 Loss = Callable[[Any, Tensor], Tensor]
 
-_CHECKED_AT_ONCE = 256  # rows
-_SAME = 1e-6  # relative: two ways to one loss agree, even if part of it is in single precision
+RECOMPUTES = (
+    "The module recomputes its activations in backward(), as torch.utils.checkpoint does, and such "
+    "a pass cannot be batched or differentiated again; turn checkpointing off, which changes no "
+    "gradient."
+)
 _CONVEX = {
     nn.functional.cross_entropy: nn.CrossEntropyLoss,
     nn.functional.mse_loss: nn.MSELoss,
@@ -26,6 +34,8 @@ def trainable(module: object) -> dict[str, Tensor]:
     """Return the parameters that make up x, each once, without copying them."""
     if not isinstance(module, nn.Module):
         raise SettingTypeError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        raise SettingError("DistributedDataParallel waits for other processes; give module.module.")
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise SettingError("The module has lazy parameters; call it on a batch once, to size them.")
     found: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
@@ -38,13 +48,31 @@ def trainable(module: object) -> dict[str, Tensor]:
     return found
 
 
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled and scripted code one operation at a time, as `torch.func` needs it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and it is slow to import
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+class _Originals(dict[str, Tensor]):
+    """The user's own parameters, by name. A deep copy shares them, as it shares functions."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
 class Model(nn.Module):
-    """Float64 copies of a module and a loss, which are never changed.
+    """Copies of a module and a loss, which compute in their own precision until `widen`.
 
     Attributes:
         shapes: The name and the shape of each trainable parameter, in the order of x.
         start: The module's own parameters, as x.
-        batched: Whether `vmap` can follow the module. If not, clients are looped over.
+        maps_clients: Whether `torch.func` can follow the module. If not, clients are looped over.
+        maps_rows: Whether `vmap` can follow the loss. If not, rows are looped over too.
     """
 
     def __init__(self, module: nn.Module, loss: Loss) -> None:
@@ -54,37 +82,62 @@ class Model(nn.Module):
                 f"loss must be a function of (outputs, targets), such as "
                 f"torch.nn.functional.cross_entropy or torch.nn.MSELoss(), not {loss!r}."
             )
-        _refuse_training_layers(module)
-        self.shapes = tuple((name, tuple(p.shape)) for name, p in trainable(module).items())
-        with _blaming("Copying the module"):
-            self.module = copy.deepcopy(module).to("cpu", torch.float64)
-            self.criterion: Loss = (
-                copy.deepcopy(loss).to("cpu", torch.float64)
-                if isinstance(loss, nn.Module)
-                else loss
-            )
-        self.start = torch.cat([p.detach().flatten() for p in trainable(self.module).values()])
+        self._originals = _Originals(trainable(module))
+        self.shapes = tuple((name, tuple(p.shape)) for name, p in self._originals.items())
+        self.start = torch.cat(
+            [p.detach().cpu().double().flatten() for p in self._originals.values()]
+        )
+        # A pruned layer's weight is computed from others, and torch copies no such tensor.
+        computed = {id(t): t.detach().clone() for t in tensors(module).values() if t.grad_fn}
+        try:
+            self.module, self.criterion = copy.deepcopy((module, loss), computed)
+        except (RuntimeError, TypeError) as error:
+            raise PluginError(
+                f"The module or the loss cannot be copied ({error}); delete the attribute that "
+                "holds that."
+            ) from error
+        for layer in self.modules():
+            if isinstance(layer, nn.DataParallel):
+                layer.device_ids = []  # it then only calls its module
         # Every place that holds a parameter, each once. `functional_call` can find tied parameters
         # itself, but then fails to restore a layer that the module uses twice.
-        names = {id(p): name for name, p in trainable(self.module).items()}
+        names = {
+            id(p): name for name, p in self.module.named_parameters() if name in self._originals
+        }
         self._places = {
             place: names[id(p)]
-            for prefix, layer in self.module.named_modules()
+            for prefix, layer in self.named_modules()
             for place, p in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
             if id(p) in names
         }
         self.requires_grad_(False).zero_grad()
-        self.batched = True
+        self._narrow: set[torch.dtype] = set()
+        self._closed_over: set[str] = set()  # the originals that the user's code has used
+        self.maps_clients = self.maps_rows = self._unpickled = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_unpickled": True})
+
+    def widen(self) -> None:
+        """Compute in float64 on the CPU from now on, and let go of the originals that are idle."""
+        own = {p.dtype for p in self.parameters() if p.is_floating_point()}
+        self._narrow = (own | {torch.float32}) - {torch.float64}
+        self._originals = _Originals({name: self._originals[name] for name in self._closed_over})
+        self.cpu().double()
 
     @property
     def convex(self) -> bool:
-        """Whether the loss is known to be convex: one linear layer under a usual loss."""
+        """Whether the loss is known to be convex: one plain linear layer under a usual loss."""
         inner = self.module
         if type(inner) is nn.Sequential:
             layers = [layer for layer in inner if type(layer) is not nn.Flatten]
             inner = layers[0] if len(layers) == 1 else inner
         usual = any(self.criterion is f or type(self.criterion) is c for f, c in _CONVEX.items())
-        return type(inner) is nn.Linear and usual
+        altered = any(
+            layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+            for layer in self.modules()
+        )
+        return type(inner) is nn.Linear and usual and not altered
 
     def unflatten(self, x: Tensor) -> dict[str, Tensor]:
         """Return the parameters that the last axis of `x` holds."""
@@ -94,31 +147,32 @@ class Model(nn.Module):
             for (name, shape), part in zip(self.shapes, parts, strict=True)
         }
 
+    def converted(self, *batch: Tensor) -> list[Tensor]:
+        """Return a batch on the module's device, with its real numbers in the module's dtype."""
+        like = next(p for p in self.parameters() if p.is_floating_point())
+        return [part.to(like if part.is_floating_point() else like.device) for part in batch]
+
     def outputs(self, x: Tensor, inputs: Tensor) -> Any:
         """Return the module's outputs on a batch."""
-        parameters = self.unflatten(x)
-        placed = {place: parameters[name] for place, name in self._places.items()}
-        return torch.func.functional_call(self.module, placed, (inputs,), tie_weights=False)
+        return self._at(x, inputs, lambda outputs: outputs)
 
     def mean_loss(self, x: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         """Return the loss of a batch."""
-        return self.criterion(self.outputs(x, inputs), targets).reshape(())
-
-    def row_losses(self, x: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the loss of each row of a batch, from one call of the module."""
-
-        def alone(output: Any, target: Tensor) -> Tensor:
-            return self.criterion(_twice(output), _twice(target)).reshape(())
-
-        return torch.vmap(alone)(self.outputs(x, inputs), targets)
+        return self._at(
+            x, inputs, lambda outputs: self.criterion(outputs, targets.clone())
+        ).reshape(())
 
     def weighted_loss(self, x: Tensor, inputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-        """Return the sum of the rows' losses, each times its share."""
-        return (shares * self.row_losses(x, inputs, targets)).sum()
+        """Return the sum of the rows' losses, each times its share, from one call of the module."""
+        return (
+            shares * self._at(x, inputs, lambda outputs: self._row_losses(outputs, targets))
+        ).sum()
 
     def gradients(self, loss: Callable[..., Tensor], theta: Tensor, *batches: Tensor) -> Tensor:
         """Return the gradient of `loss` at each row of `theta`, on that row of `batches`."""
-        return self._each(torch.func.grad(loss), theta, *batches)
+        if self.maps_clients:
+            return torch.vmap(torch.func.grad(loss))(theta, *batches)
+        return torch.stack([autograd(loss, *row) for row in zip(theta, *batches, strict=True)])
 
     def values(self, loss: Callable[..., Tensor], theta: Tensor, *batches: Tensor) -> Tensor:
         """Return `loss` at each row of `theta`, on that row of `batches`."""
@@ -128,12 +182,11 @@ class Model(nn.Module):
             result: Tensor = torch.func.vjp(lambda x: loss(x, *batch), x)[0]
             return result
 
-        return self._each(value, theta, *batches)
-
-    def _each(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
-        if self.batched:
-            return torch.vmap(function)(*stacks)
-        return torch.stack([function(*row) for row in zip(*stacks, strict=True)])
+        if self.maps_clients:
+            return torch.vmap(value)(theta, *batches)
+        with _tracking(theta) as tracked:
+            losses = torch.stack([loss(*row) for row in zip(tracked, *batches, strict=True)])
+        return losses if theta.requires_grad and torch.is_grad_enabled() else losses.detach()
 
     def activations(self, inputs: Tensor) -> float:
         """Return how many numbers the module's layers give for each row of `inputs`."""
@@ -142,117 +195,87 @@ class Model(nn.Module):
         def count(layer: nn.Module, given: object, output: object) -> None:
             sizes.append(output.numel() if isinstance(output, Tensor) else 0)
 
-        with contextlib.ExitStack() as stack, _trial(inputs):
+        with contextlib.ExitStack() as stack:
             for layer in self.module.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
                     stack.enter_context(layer.register_forward_hook(count))
-            self.outputs(self.start, inputs)
+            self.outputs(self.start, *self.converted(inputs))
         return sum(sizes) / len(inputs)
 
-    def check(self, inputs: Tensor, targets: Tensor) -> None:
-        """Refuse unless the loss is a fixed, plain mean over these rows, and set `batched`."""
-        stream = Stream(0)
-        # At parameters such as zeros all rows have one loss, and any weighting looks like a mean.
-        x = self.start + 0.01 * stream.normal(self.start.shape)
-        order = stream.uniform((len(inputs),)).argsort()
-        for rows in order.tensor_split(-(-len(order) // _CHECKED_AT_ONCE)):
-            with _trial(inputs):
-                self._check_batch(x, inputs[rows], targets[rows])
-        batch = x, inputs[:2], targets[:2], x.new_ones(2)
-        stacks = [value.expand(2, *value.shape) for value in batch]
-        try:
-            self.gradients(self.weighted_loss, *stacks)
-        except RuntimeError:  # a branch on a value, say; other faults recur below
-            self.batched = False
-            with _trial(inputs):
-                self.gradients(self.weighted_loss, *stacks)
+    def forward(self, inputs: Tensor, then: Callable[[Any], Tensor], stand_ins: StandIns) -> Tensor:
+        """Return `then(outputs)`, so that one `functional_call` covers the module and the loss."""
+        with uncompiled(), stand_ins:
+            return then(self.module(inputs.clone()))  # a module may overwrite its batch
 
-    def _check_batch(self, x: Tensor, inputs: Tensor, targets: Tensor) -> None:
-        outputs = self.outputs(x, inputs)
-        whole = self.criterion(outputs, targets)
-        if not isinstance(whole, Tensor) or whole.numel() != 1:
-            found = f"shape {tuple(whole.shape)}" if isinstance(whole, Tensor) else repr(whole)
-            raise PluginError(
-                f"loss must return one number as a tensor, the mean over rows, not {found}; "
-                "use reduction='mean', or end it with .mean()."
+    def _at(self, x: Tensor, inputs: Tensor, then: Callable[[Any], Tensor]) -> Tensor:
+        """Return `then(outputs)`, with x for the parameters, however the code reaches them."""
+        copies = dict(self.module.named_parameters())
+        values = {name: part.to(copies[name]) for name, part in self.unflatten(x).items()}
+        held = [(name, copies[name]) for name in values] + list(self._originals.items())
+        stand_ins = StandIns({id(p): values[name] for name, p in held}, self._narrow)
+        placed = {place: values[name] for place, name in self._places.items()}
+        with attributes_kept(self):
+            result: Tensor = torch.func.functional_call(
+                self, placed, (inputs, then, stand_ins), tie_weights=False
             )
-        if not whole.isfinite():
+        used = {name for name, p in self._originals.items() if id(p) in stand_ins.used}
+        if self._unpickled and self._closed_over and not used:
             raise PluginError(
-                f"The loss is {float(whole)} near the module's parameters; check the targets' "
-                "range, and scale the inputs."
+                "The loss reads the module from a global variable, which is another module "
+                "after pickling; define the loss inside a function, or run without "
+                "workers."
             )
-        if not torch.allclose(whole, self.mean_loss(x, inputs, targets), 1e-12, 0):
-            raise PluginError(
-                "The module or the loss gives two results for one batch, as dropout does in "
-                "training mode; call module.eval() first, and draw no random numbers."
-            )
-        rows = self.row_losses(x, inputs, targets)
-        slack = _SAME * rows.abs().mean()
-        if not (rows.mean() - whole).abs() <= slack:
-            if isinstance(outputs, Tensor) and _one_is_a_column(outputs, targets):
-                raise PluginError(
-                    f"The outputs have shape {tuple(outputs.shape)} and the targets "
-                    f"{tuple(targets.shape)}, so the loss may pair every output with every target; "
-                    "give them one shape, and take a plain mean over rows."
-                )
-            raise PluginError(
-                f"loss must be a plain mean over rows, but a batch has {float(whole):.6g} and its "
-                f"rows alone have {float(rows.mean()):.6g} on average; use reduction='mean' with "
-                "no weight= or ignore_index=, or take (weights * losses).mean() yourself."
-            )
-        few = max(2, len(rows) // 2)
-        if not (self.row_losses(x, inputs[:few], targets[:few]) - rows[:few]).abs().max() <= slack:
-            raise PluginError(
-                "The module mixes the rows of a batch, so the loss is not a mean over rows; "
-                "normalise within each row, as LayerNorm does, and set batch_first=True."
-            )
+        self._closed_over, self._unpickled = self._closed_over | used, False
+        return result
+
+    def _row_losses(self, outputs: Any, targets: Tensor) -> Tensor:
+        leaves, structure = pytree.tree_flatten((outputs, targets))
+        by_row = [place for place, leaf in enumerate(leaves) if _has_rows(leaf, len(targets))]
+
+        def alone(*row: Tensor) -> Tensor:
+            # A batch of two copies keeps its axis even if the loss squeezes.
+            twice = {
+                place: part.expand(2, *part.shape).clone()
+                for place, part in zip(by_row, row, strict=True)
+            }
+            batch = [twice.get(place, leaf) for place, leaf in enumerate(leaves)]
+            loss: Tensor = self.criterion(*pytree.tree_unflatten(batch, structure))
+            return loss.reshape(())
+
+        stacks = [leaves[place] for place in by_row]
+        if self.maps_rows:
+            return torch.vmap(alone)(*stacks)
+        return torch.stack([alone(*row) for row in zip(*stacks, strict=True)])
 
 
-def _twice(value: Any) -> Any:
-    """Make a row into a batch of two copies, which keeps its axis even if a loss squeezes."""
-    if isinstance(value, Tensor):
-        return value.expand(2, *value.shape)
-    if isinstance(value, dict):
-        return type(value)(**{key: _twice(part) for key, part in value.items()})
-    return getattr(value, "_make", type(value))(map(_twice, value))
-
-
-def _refuse_training_layers(module: nn.Module) -> None:
-    for name, layer in module.named_modules():
-        what = f"The module's layer {name!r} ({type(layer).__name__})"
-        normalises = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        if normalises and not layer.track_running_stats:
-            raise SettingError(
-                f"{what} normalises by each batch, so the loss is not a mean over rows; use "
-                "LayerNorm or GroupNorm in its place."
-            )
-        drops = isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
-        if layer.training and (drops or getattr(layer, "track_running_stats", False)):
-            raise SettingError(
-                f"{what} is in training mode, where {'dropout' if drops else 'batch normalisation'}"
-                " makes the loss of a row vary from call to call; call module.eval() first."
-            )
+def autograd(loss: Callable[..., Tensor], x: Tensor, *batch: Tensor) -> Tensor:
+    """Return the gradient by plain autograd, which follows hooks and every autograd function."""
+    again = torch.is_grad_enabled() and any(part.requires_grad for part in (x, *batch))
+    # A checkpoint would call the module anew after the parameters have been put back.
+    with _tracking(x) as tracked, torch.autograd.graph.disable_saved_tensors_hooks(RECOMPUTES):
+        value = loss(tracked, *batch)
+        return torch.autograd.grad(value, tracked, create_graph=again, materialize_grads=True)[0]
 
 
 @contextlib.contextmanager
-def _trial(inputs: Tensor) -> Iterator[None]:
-    """Call the user's code for the first time, and leave torch's random numbers as they were."""
-    given = f"{inputs.dtype} inputs whose rows have shape {tuple(inputs.shape[1:])}"
-    with torch.random.fork_rng(devices=[]), _blaming(f"The module or its loss, on {given},"):
-        yield
+def _tracking(x: Tensor) -> Iterator[Tensor]:
+    tracked = x if x.requires_grad and torch.is_grad_enabled() else x.detach().requires_grad_()
+    with torch.enable_grad():
+        yield tracked
 
 
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (FedbiasError, MemoryError):
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise PluginError(f"{what} failed with {type(error).__name__}: {reason}.") from error
-
-
-def _one_is_a_column(outputs: Tensor, targets: Tensor) -> bool:
-    """Say whether the shapes are (rows,) and (rows, 1), which broadcast to (rows, rows)."""
-    return {outputs.shape[1:], targets.shape[1:]} == {(), (1,)}
+def _has_rows(output: object, rows: int) -> bool:
+    """Say whether one of the module's outputs has a row for each input, or is shared by them."""
+    if isinstance(output, Tensor) and output.shape[:1] in ((), (rows,)):
+        return output.ndim > 0
+    if isinstance(output, int | float | str | None):
+        return False
+    found = (
+        f"has shape {tuple(output.shape)}"
+        if isinstance(output, Tensor)
+        else f"is a {type(output).__name__}"
+    )
+    raise PluginError(
+        f"An output of the module {found}, on a batch of {rows} rows; return only tensors whose "
+        "first axis is the rows, alone or in a tuple or a dict."
+    )

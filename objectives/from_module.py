@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fedbias import Objective, RowObjective, SettingError, register, validate
 
+from ._backward import trial, verify
 from ._blocks import own_blocks
 from ._examples import block_size, clients_of, stacked
 from ._model import Loss, Model, trainable
+from ._shapes import VECTORS
 
-_VECTORS = 500  # of the size of x, which the search for the optimum may hold
 _COPIES = 16  # of each block's parameters and activations, in a pass and its derivative
 
 
@@ -23,12 +24,14 @@ class FromModule(RowObjective):
     """Client c has the loss  loss(module(inputs_c), targets_c) + ½ · weight_decay · |x|².
 
     x holds the trainable parameters, in the order of `module.parameters()`. The module is copied
-    to float64 and left as it is. The search for the optimum starts at its parameters.
+    to float64 and left as it is. It is refused unless the copy's gradient is that of its own
+    `backward()`. The search for the optimum starts at its parameters.
 
     Args:
         module: Any module that treats each row of a batch alone and draws no random numbers.
         loss: Maps (outputs, targets) to a plain mean over rows, as `cross_entropy` does.
-        data: For each client, an (inputs, targets) pair or a torch Dataset; a list, or a dict.
+        data: For each client, an (inputs, targets) pair or a Dataset of fixed items; a list,
+            or a dict.
         weight_decay: The factor of the penalty, which applies to all of x.
         weights: "rows" (the optimum is that of the pooled data), "equal", or one for each client.
 
@@ -50,6 +53,7 @@ class FromModule(RowObjective):
     _block_count: Tensor  # (clients,)
     _place: Tensor  # (rows,): where each row is, among the blocks' rows
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(
         self,
@@ -72,16 +76,20 @@ class FromModule(RowObjective):
             held = sum(t.numel() for t in itertools.chain(module.parameters(), module.buffers()))
             per_row += 2 * sum(part[0].numel() for part in sample)
             self.require_memory(
-                8.0 * (held + dim * _VECTORS + blocks * (_COPIES * dim + size * per_row)),
+                8.0 * (2 * held + dim * VECTORS + blocks * (_COPIES * dim + size * per_row)),
                 f"A model of {dim:,} parameters on {sum(sizes):,} rows",
                 "freeze some layers with requires_grad_(False), or use fewer rows",
             )
 
         require(0)
         self._model = Model(module, loss)
-        require(_COPIES / 2 * self._model.activations(sample[0]))
+        with trial(sample[0]):
+            require(_COPIES / 2 * self._model.activations(sample[0][[0, -1]]))
         self._lay_out(*stacked(clients, size), counts)
-        self._model.check(self._inputs.flatten(0, 1), self._targets.flatten(0, 1))
+        with trial(sample[0]):
+            verify(
+                self._model, module, loss, *(t.flatten(0, 1) for t in (self._inputs, self._targets))
+            )
         self.initial_point, self.unique_optimum = self._model.start, self._model.convex
         self.parameter_shapes = self._model.shapes
         self.coordinates = tuple(

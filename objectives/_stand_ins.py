@@ -1,0 +1,61 @@
+"""Running a user's torch code on other tensors than those it holds."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+# The ways in which code asks for a precision, other than by a dtype.
+_CASTS = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
+# Nested `vmap`s pair the wrong entries in these, unless they all map both arguments.
+_OF_A_DIFFERENCE = {functional.mse_loss, functional.huber_loss, functional.smooth_l1_loss}
+
+
+class StandIns(TorchFunctionMode):
+    """Within this context, torch's functions get stand-ins for some of their arguments.
+
+    This reaches what a copy of a module does not: tensors in closures, and those made on the way.
+
+    Args:
+        parameters: The stand-in of each tensor, by its `id`.
+        narrow: The dtypes for which float64 stands in.
+
+    Attributes:
+        used: The `id`s in `parameters` that were met.
+    """
+
+    def __init__(self, parameters: dict[int, Tensor], narrow: Collection[torch.dtype]) -> None:
+        super().__init__()
+        self._parameters, self._narrow = parameters, narrow
+        self._widened: dict[Tensor, Tensor] = {}  # each once, so that changes in place last
+        self.used: set[int] = set()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args = self._stand_in(args)
+        kwargs = {name: self._stand_in(value) for name, value in (kwargs or {}).items()}
+        if _CASTS.get(function) in self._narrow:
+            function = Tensor.double
+        elif function in _OF_A_DIFFERENCE:
+            difference = args[0] - args[1]
+            args = difference, torch.zeros_like(difference), *args[2:]
+        result = function(*args, **kwargs)
+        return self._stand_in(result) if isinstance(result, Tensor) else result
+
+    def _stand_in(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) in self._parameters:
+                self.used.add(id(value))
+                return self._parameters[id(value)]
+            if value.dtype in self._narrow and value not in self._widened:
+                self._widened[value] = value.double()
+            return self._widened.get(value, value)
+        if type(value) in (tuple, list):
+            return type(value)(map(self._stand_in, value))
+        if value is torch.FloatTensor and torch.float32 in self._narrow:
+            return torch.DoubleTensor
+        return torch.float64 if isinstance(value, torch.dtype) and value in self._narrow else value

@@ -1,0 +1,78 @@
+"""What a user's code may change when it is called, and how that is put back."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@contextlib.contextmanager
+def draws_undone() -> Iterator[list[str]]:
+    """Put back the global random generators. At the end, the list names those that were used."""
+    generators: dict[str, Any] = {
+        "torch": (lambda: torch.get_rng_state().numpy(), _set_torch),
+        "NumPy": (np.random.get_state, np.random.set_state),
+        "random": (random.getstate, random.setstate),
+    }
+    before, used = {name: get() for name, (get, _) in generators.items()}, list[str]()
+    try:
+        yield used
+    finally:
+        for name, (get, put) in generators.items():
+            if pickle.dumps(get()) != pickle.dumps(before[name]):
+                used.append(name)
+                put(before[name])
+
+
+def _set_torch(state: Any) -> None:
+    torch.set_rng_state(torch.from_numpy(state))
+
+
+@contextlib.contextmanager
+def attributes_kept(module: nn.Module) -> Iterator[None]:
+    """Put back every layer's attributes, and the items of those that are lists or dicts."""
+    held = (part for layer in module.modules() for part in (vars(layer), *vars(layer).values()))
+    before: list[Any] = [(part, part.copy()) for part in held if type(part) in (list, dict)]
+    try:
+        yield
+    finally:
+        for part, items in before:
+            part.clear()
+            (part.update if isinstance(part, dict) else part.extend)(items)
+
+
+@contextlib.contextmanager
+def left_as_it_was(module: nn.Module) -> Iterator[None]:
+    """Put back a module's attributes, the numbers in its tensors, and their gradients."""
+    before = [(t, t.data, t.data.clone(), t.grad) for t in tensors(module).values() if t.is_leaf]
+    try:
+        with attributes_kept(module):
+            yield
+    finally:
+        for tensor, memory, values, gradient in before:
+            if not same(memory, values):
+                memory.copy_(values)
+            tensor.data, tensor.grad = memory, gradient
+
+
+def tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Return a module's parameters, its buffers, and the tensors that are plain attributes."""
+    plain = {
+        f"{prefix}.{name}": value
+        for prefix, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, Tensor)
+    }
+    return dict(module.named_parameters()) | dict(module.named_buffers()) | plain
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    """Say whether two tensors hold the very same numbers."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.allclose(first.to_dense(), second.to_dense(), rtol=0, atol=0, equal_nan=True)
