@@ -39,6 +39,12 @@ def test_the_seed_decides_the_resamples(samples):
     assert first == again != other
 
 
+@pytest.mark.parametrize(("resamples", "chains"), [(10**11, 3), (10**6, 10**5)])
+def test_absurdly_many_resamples_are_refused_with_the_limit(resamples, chains):
+    with pytest.raises(fedbias.SettingError, match="10,000,000 resamples"):
+        fedbias.fit_intercept([1, 2], np.ones((2, chains)), resamples=resamples)
+
+
 @pytest.mark.slow
 def test_a_sweeps_intercept_is_the_floor_of_infinitely_many_clients():
     # With this little noise the bias is second order, and so affine in 1/N, to 1e-4 or so.

@@ -47,6 +47,14 @@ def test_intervals_cover_whatever_is_shared_and_dropped(chains, paired):
     assert binomtest(int(((low < 0) & (high > 0)).sum()), 500, 0.95).pvalue > 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:The chains move together")
+def test_identical_chains_are_paired_as_one():
+    first, second = ar1(0, 0.5, 2, 900, dim=3)
+    runs = ((first + second) / 2, first, second)
+    copies = jackknife(*(summarize([run] * 4) for run in runs))
+    assert_allclose(copies.stderr, jackknife(*map(summarize, runs)).stderr)
+
+
 def test_saved_models_keep_their_form():
     runs = ar1(0, 0.3, 3, 300, dim=4)
     wanted = summarize(2 * runs[0] - (runs[1] + runs[2]) / 2).mean

@@ -8,11 +8,13 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import binomtest
 
-from fedbias._base.errors import FedbiasError
-from fedbias._verbs.series.richardson import check_orders, richardson, richardson_weights
-from fedbias._verbs.series.summarize import summarize
+from fedbias import FedbiasError, richardson, summarize
 
 STEPS = [0.1, 0.2, 0.4]
+
+
+def weights(steps):
+    return richardson(np.eye(len(steps)), step_sizes=steps)
 
 
 def levels(seed, *, shared, chains=6, dim=2):
@@ -27,8 +29,8 @@ def levels(seed, *, shared, chains=6, dim=2):
 
 @pytest.mark.parametrize("scale", [1, 1e-150, 1e150])
 def test_the_textbook_weights_at_any_scale(scale):
-    assert_allclose(richardson_weights([scale, 2 * scale], (1,)), [2, -1])
-    assert_allclose(richardson_weights(scale * np.array([4, 1, 2]), (1, 2)), [1 / 3, 8 / 3, -2])
+    assert_allclose(weights([scale, 2 * scale]), [2, -1])
+    assert_allclose(weights(scale * np.array([4, 1, 2])), [1 / 3, 8 / 3, -2])
 
 
 @pytest.mark.parametrize("ratio", [1.5, 2, 10])
@@ -37,7 +39,7 @@ def test_whole_orders_give_lagranges_weights(ratio):
     exact = [
         math.prod(other / (other - step) for other in steps if other != step) for step in steps
     ]
-    assert_allclose(richardson_weights(steps, range(1, 6)), exact, rtol=1e-9)
+    assert_allclose(weights(steps), exact, rtol=1e-9)
 
 
 def test_any_positive_orders_cancel():
@@ -60,7 +62,8 @@ def test_arrays_keep_their_shape():
 
 
 def test_whole_orders_stay_ints():
-    assert [type(order) for order in check_orders(np.array([1, 1.5]))] == [int, float]
+    result = richardson(levels(0, shared=0), step_sizes=STEPS, orders=np.array([1, 1.5]))
+    assert [type(order) for order in result.orders] == [int, float]
 
 
 def test_independent_errors_add_in_quadrature():

@@ -160,7 +160,7 @@ def test_each_of_thousands_of_coordinates_gets_its_own_answer():
         (lambda model: model.pop("b"), "only one has 'b'"),
         (lambda model: model.update(b=torch.ones(4)), r"\(4,\) in model 5"),
         (lambda model: model["b"].fill_(np.nan), "'b' in model 5 of iterates must be finite"),
-        (lambda model: model.update(b="text"), "'b' in model 5"),
+        (lambda model: model.update(b="text"), "model 5 .* only one has 'b'"),
     ],
 )
 def test_a_bad_model_is_named(edit, message):

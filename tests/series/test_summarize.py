@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
 from scipy.stats import binomtest
 
-from fedbias._base.errors import DiagnosticWarning, FedbiasError
-from fedbias._verbs.series.summarize import summarize
+from fedbias import DiagnosticWarning, FedbiasError, summarize
 
 
 def ar1(seed, rho, chains, rounds, dim=1):
@@ -111,6 +110,63 @@ def test_a_transient_that_outlasts_the_series_is_reported(chains):
     with pytest.warns(DiagnosticWarning):
         summary = summarize(ar1(0, 0.9, chains, 1000) + decay(10, 0.997, 1000))
     assert summary.warnings[0] in repr(summary)
+
+
+def outcomes(histories):
+    """Return the share of histories that are called unsettled, and of intervals that hold 0."""
+    with warnings.catch_warnings(action="ignore", category=DiagnosticWarning):
+        summaries = [summarize(history) for history in histories]
+    unsettled = [any("not settled" in text for text in each.warnings) for each in summaries]
+    return np.mean(unsettled), np.mean([np.prod(each.interval()) < 0 for each in summaries])
+
+
+@pytest.mark.parametrize(
+    ("rho", "chains", "fall"),
+    [
+        (0, 1, decay(3, np.exp(-1 / 300), 300)),
+        (0, 1, decay(3, np.exp(-1 / 300), 300) + decay(50, 0.8, 300)),
+        (0.5, 4, decay(-2, np.exp(-1 / 400), 400)),
+        (0, 1, np.linspace(1.5, 0.5, 600)[:, None]),
+    ],
+)
+def test_a_history_that_is_still_falling_has_not_settled(rho, chains, fall):
+    assert outcomes(ar1(seed, rho, chains, len(fall)) + fall for seed in range(100))[0] >= 0.9
+
+
+def test_the_error_counts_what_is_left_of_the_fall():
+    fall = decay(3, np.exp(-1 / 300), 300)
+    assert outcomes(ar1(seed, 0, 1, 300) + fall for seed in range(100))[1] >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("rho", "rounds", "start"),
+    [(0, 300, 0), (0.9, 2000, 0), (0.5, 1000, 10 * np.maximum(1 - np.arange(1000) / 200, 0))],
+)
+def test_a_settled_history_is_seldom_called_unsettled(rho, rounds, start):
+    assert outcomes(ar1(seed, rho, 1, rounds)[0, :, 0] + start for seed in range(100))[0] <= 0.05
+
+
+def test_identical_chains_have_the_error_of_one():
+    chain = ar1(0, 0.6, 1, 700, dim=3)
+    with pytest.warns(DiagnosticWarning, match="share their noise"):
+        copies = summarize(np.repeat(chain, 8, axis=0))
+    assert_allclose([copies.stderr, copies.ess], [(one := summarize(chain)).stderr, one.ess])
+
+
+@pytest.mark.parametrize(("rho", "size"), [(0, 0.5), (0.95, 0.3), (0.5, 30)])
+def test_noise_that_chains_share_in_part_is_counted(rho, size):
+    draws = ar1(0, 0, 6, 8000) + size * ar1(1, rho, 1, 8000)
+    with pytest.warns(DiagnosticWarning, match="share their noise"):
+        summary = summarize(draws, burn_in=0)
+    assert_stderr(summary, np.sqrt((1 / 6 + size**2 * (1 + rho) / (1 - rho)) / 8000))
+
+
+def test_chains_that_share_their_noise_can_still_disagree():
+    offsets = np.array([0.0, 4, 9, 2])
+    with pytest.warns(DiagnosticWarning) as caught:
+        summary = summarize(ar1(0, 0.5, 1, 500) + offsets[:, None, None])
+    assert "disagree" in str(caught[-1].message)
+    assert_allclose(summary.stderr, offsets.std(ddof=1) / 2, rtol=0.01)
 
 
 def test_a_short_series_is_told_how_much_longer_to_run():

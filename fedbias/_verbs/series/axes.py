@@ -1,7 +1,7 @@
 """Which axis of an array of iterates is which: as it is named, or as usual if that is plausible."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,24 +9,14 @@ from fedbias._base import validate
 from fedbias._base.errors import DataError, SettingError
 from fedbias._base.validate import Array
 
+from .labels import CHAINS, DIM, ROUNDS, Axis, role_of
 from .time_series import FEWEST_ROUNDS, ROUND_OFF, rescale
 
-CHAINS, ROUNDS, DIM = "chains", "rounds", "dim"
-_NAMES = {
-    CHAINS: ("chain", "replica", "replicate", "run", "seed"),
-    ROUNDS: ("round", "server_round", "draw", "iteration", "step", "epoch", "time"),
-}
 _FALSE_REFUSAL = 1e-6  # how often each test may refuse an array whose axes are in order
 _UNRELATED = 0.1  # a correlation between neighbours below which an axis is hardly time
 _RELATED = 0.5  # and one above which it very likely is
 _BY_CHANCE = 3  # standard errors of a correlation that independent rows can show
 _LONG, _SHORT = 4096, 16  # how much of the axis under test, and of the others, is looked at
-
-
-def role_of(name: Hashable) -> str:
-    """Return what the axis of this name holds."""
-    singular = str(name).casefold().removesuffix("s")
-    return next((role for role, names in _NAMES.items() if singular in names), DIM)
 
 
 def read_axes(axes: object) -> tuple[str, ...] | None:
@@ -45,16 +35,31 @@ def read_axes(axes: object) -> tuple[str, ...] | None:
     return roles
 
 
-def arranged(values: Array, roles: Sequence[str]) -> Array:
-    """Return `values` as (chains, rounds, ...). Axes beyond `roles` hold coordinates."""
-    if len(roles) > values.ndim:
-        raise DataError(f"axes names {len(roles)} axes, but iterates has shape {values.shape}.")
+def roles_of(axes: Sequence[Axis], values: Array) -> tuple[str, ...]:
+    """Return what the leading `axes` of `values` hold: by their names, or else by their order."""
+    names = tuple(axis.name for axis in axes)
+    roles = tuple(map(role_of, names))
+    if roles.count(ROUNDS) > 1 or roles.count(CHAINS) > 1:
+        raise DataError(
+            f"The axes {names} of iterates are read as {roles}; say which is which with axes=, "
+            "in which 'dim' is an axis of coordinates."
+        )
+    listed = ROUNDS in roles[1:] and CHAINS not in roles and not axes[0].labels
+    if listed or roles == (DIM, ROUNDS, DIM):
+        return (CHAINS, *roles[1:])  # as it would be without names
+    if ROUNDS in roles:
+        return roles
+    if roles == (DIM,):
+        return (ROUNDS,)
     if CHAINS not in roles:
-        values, roles = values[None], (CHAINS, *roles)
-    return np.moveaxis(values, (roles.index(CHAINS), roles.index(ROUNDS)), (0, 1))
+        return _usual_roles(values)
+    unnamed = any(axis.numbers_rows for axis in axes[:2])
+    if roles == (CHAINS, DIM, DIM) or (CHAINS in roles[:2] and unnamed):
+        return (CHAINS, ROUNDS) if roles[0] == CHAINS else (ROUNDS, CHAINS)
+    raise DataError(f"No axis of {names} is called 'round'; rename one, or give axes=.")
 
 
-def usual_roles(values: Array) -> tuple[str, ...]:
+def _usual_roles(values: Array) -> tuple[str, ...]:
     """Return the roles that unnamed axes have, unless the numbers speak against them."""
     shape = values.shape
     if not 1 <= values.ndim <= 3:

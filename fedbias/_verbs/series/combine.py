@@ -1,5 +1,6 @@
 """Weighted sums of runs: of their numbers, their saved models, or their summaries."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,89 +8,76 @@ from typing import Any
 import numpy as np
 
 from fedbias._base.errors import DataError, SettingTypeError
-from fedbias._base.validate import Array, array
-from fedbias._results.summary import Summary
+from fedbias._base.validate import Array
+from fedbias._results.summary import Extrapolation, Summary
 
-from .models import is_array, is_discrete, is_instance, readable
+from .labels import ROUNDS, matched, role_of
+from .models import buffers_among
+from .runs import read, stacked
 from .time_series import rescale, spread_of
 
+# A cure is a small correction. In ReLU networks trained on the digits, one that moved a layer by up
+# to a tenth of its norm lowered the loss, and most that moved it by more than this raised it.
+_LARGEST_CORRECTION = 0.15
+_POSITIVE = re.compile(r"(?<!log)(^|[._/])(var|variance|std|sigma|count)$")
+# With fewer effective draws, a mean's error is rounding or unsettledness, which no pairing cancels.
+_FEWEST_PAIRED = 10
 
-def weighted(weights: Array, levels: Array) -> Any:
+
+def combined(weights: Array, given: Mapping[str, Any], paired: bool) -> Any:
+    """Return the weighted sum of the runs `given`, entry by entry, in the form of the first.
+
+    Their keys name them in errors. Buffers and integers are those of the first.
+    """
+    runs = [read(saved, name) for name, saved in given.items()]
+    if paired:
+        rounds = [{k: v for k, v in run.labels.items() if role_of(k) == ROUNDS} for run in runs]
+        if any(own.get(k, v) != v for own in rounds for k, v in rounds[0].items()):
+            raise DataError(f"Paired runs must have the same rounds, but these are of {rounds}.")
+    depth = runs[0].model_axes
+    together = replace(runs[0], entries=stacked(runs, list(given)))
+    if depth is not None:
+        together = replace(together, model_axes=depth + 1)
+    levels = {name: entry.values for name, entry in together.parameters("the runs").items()}
+    values = {name: _weighted(weights, level) for name, level in levels.items()}
+    if depth is not None:
+        last = {name: entry.values[(-1,) * depth] for name, entry in runs[0].entries.items()}
+        buffers = buffers_among(last)
+        values = {name: after for name, after in values.items() if name not in buffers}
+        _check_close({name: (levels[name][0], after, 0) for name, after in values.items()}, depth)
+    return runs[0].restore(values)
+
+
+def _weighted(weights: Array, levels: Array) -> Any:
     """Sum along the first axis, with weights that sum to 1."""
     # Weighting the differences keeps the weights' round-off away from a large common part.
     return levels[0] + np.tensordot(weights, levels - levels[0], axes=1)
 
 
-def has_parts(value: object) -> bool:
-    """Say whether `value` is a dict, or a list with a dict or an array somewhere in it."""
-    if isinstance(value, list | tuple):
-        return any(is_array(item) or has_parts(item) for item in value)
-    return isinstance(value, Mapping)
+def _check_close(entries: Mapping[str, tuple[Array, Array, Any]], depth: int) -> None:
+    """Refuse a cure that ruins a model.
 
-
-def combined(weights: Array, runs: Mapping[str, Any], within_model: bool = False) -> Any:
-    """Return the weighted sum of `runs`, entry by entry, in the form of the first.
-
-    The keys of `runs` name them in errors. A model's integer entries are those of the first run.
+    Each entry has its values before and after, with `depth` axes over models, and their deviation
+    from round to round. Only a network, with two matrices or more, has units that can part.
     """
-    first = readable(next(iter(runs.values())))
-    if is_instance(first, "xarray", "DataArray"):
-        return first.copy(data=_sum(weights, _aligned(runs)))
-    if not has_parts(first):
-        if within_model and is_discrete(first):
-            return first
-        total = _sum(weights, _by_label(runs))
-        is_tensor = within_model and is_instance(first, "torch", "Tensor")
-        return first.detach().double().new_tensor(total) if is_tensor else total
-    keys = list(first) if isinstance(first, Mapping) else range(len(first))
-    for name, run in runs.items():
-        if isinstance(first, Mapping):
-            alike = isinstance(run, Mapping) and set(run) == set(first)
-        else:
-            alike = isinstance(run, list | tuple) and len(run) == len(first)
-        if not alike:
-            raise DataError(f"{name} must have the same entries as {next(iter(runs))}.")
-    parts = {
-        key: combined(weights, {f"{name}[{key!r}]": run[key] for name, run in runs.items()}, True)
-        for key in keys
-    }
-    if is_instance(first, "xarray", "Dataset"):
-        return first.assign(parts)
-    return parts if isinstance(first, Mapping) else list(parts.values())
-
-
-def _sum(weights: Array, runs: Mapping[str, Any]) -> Any:
-    levels = {name: array(name, readable(run)) for name, run in runs.items()}
-    if len({level.shape for level in levels.values()}) > 1:
-        shapes = ", ".join(f"{name} has {level.shape}" for name, level in levels.items())
-        raise DataError(f"The runs must have one shape, but are ragged: {shapes}.")
-    if not next(iter(levels.values())).size:
-        raise DataError(f"{next(iter(levels))} is empty.")
-    return weighted(weights, np.stack(list(levels.values())))
-
-
-def _aligned(runs: Mapping[str, Any]) -> dict[str, Any]:
-    """Put the axes and the labels of DataArrays in the order of the first one's."""
-    reference, first = next(iter(runs.items()))
-    for name, run in runs.items():
-        alike = is_instance(run, "xarray", "DataArray") and dict(run.sizes) == dict(first.sizes)
-        if not alike or any({*run[dim].to_numpy()} != {*first[dim].to_numpy()} for dim in run.dims):
-            raise DataError(f"{name} must have the same axes and labels as {reference}.")
-    return {n: run.transpose(*first.dims).reindex_like(first).to_numpy() for n, run in runs.items()}
-
-
-def _by_label(runs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Put pandas' named coordinates in one order. Row numbers, as of a sweep, are no names."""
-    if not all(is_instance(run, "pandas", "Series", "DataFrame") for run in runs.values()):
-        return runs
-    reference, first = next(iter(runs.items()))
-    labels = list(first.keys())
-    if not all(isinstance(label, str) for label in labels):
-        return runs
-    for name, run in runs.items():
-        if {*run.keys()} != {*labels}:
-            raise DataError(f"{name} must have the same labels as {reference}.")
-    return {name: run if list(run.keys()) == labels else run[labels] for name, run in runs.items()}
+    layers = [name for name, (before, _, _) in entries.items() if before.ndim - depth > 1]
+    for name, (before, after, deviation) in entries.items():
+        if _POSITIVE.search(name) and ((before > 0) & (after <= 0)).any():
+            raise DataError(
+                f"{name!r} would not stay positive. If it is a buffer, pass the torch modules and "
+                "not their state dicts, or leave it out; otherwise the runs are too far apart."
+            )
+        if len(layers) > 1 and name in layers:
+            change, size = (
+                np.sqrt((part**2).sum(tuple(range(depth, before.ndim))).max())
+                for part in (after - before, np.hypot(before, deviation))
+            )
+            if change > _LARGEST_CORRECTION * size:
+                raise DataError(
+                    f"The runs have parted: combining them would move {name!r} by {change:.3g}, "
+                    f"and its norm is {size:.3g}. The cure needs runs that stay close; start them "
+                    "from one trained model, and use a smaller step size or larger batches."
+                )
 
 
 def summaries_among(runs: Sequence[Any], what: str) -> list[Summary] | None:
@@ -105,27 +93,45 @@ def summaries_among(runs: Sequence[Any], what: str) -> list[Summary] | None:
 
 
 def _reordered(summary: Summary, names: tuple[str, ...] | None) -> Summary:
-    if names is None or summary.coordinates in (None, names):
+    if names is None or summary.coordinates is None:
         return summary
-    places = {name: place for place, name in enumerate(summary.coordinates or ())}
-    if missing := [name for name in names if name not in places]:
-        raise DataError(
-            f"The summaries must share their coordinates, but one lacks {missing[0]!r}."
-        )
-    order = [places[name] for name in names]
+    order = matched(names, summary.coordinates, "The summaries must share their coordinates")
     arrays = {k: v[..., order] for k, v in vars(summary).items() if isinstance(v, np.ndarray)}
     changes: dict[str, Any] = arrays | {"coordinates": names}
     return replace(summary, **changes)
 
 
-def inherited(summaries: Sequence[Summary]) -> dict[str, Any]:
-    """Return the names and the warnings that a combination takes over."""
-    warnings = dict.fromkeys(text for summary in summaries for text in summary.warnings)
-    first = summaries[0]
-    return {"coordinates": first.coordinates, "_shapes": first._shapes, "warnings": tuple(warnings)}
+def extrapolation(
+    weights: Array, summaries: Sequence[Summary], nearest: int, paired: bool, **how: Any
+) -> Extrapolation:
+    """Combine the means of `summaries`, with an error that allows for noise if it is `paired`."""
+    first, near = summaries[0], summaries[nearest]
+    value = _weighted(weights, np.stack([summary.mean for summary in summaries]))
+    found = np.stack([value, *_independent_error(weights, summaries)])
+    if paired:
+        noisy = np.min([summary.ess for summary in summaries], axis=0) >= _FEWEST_PAIRED
+        found[1:] = np.where(noisy, _paired_error(weights, summaries) or found[1:], found[1:])
+    if first._shapes:
+        before = first.unflatten(near.mean)
+        buffers = buffers_among(before)
+        kept = np.repeat([name in buffers for name in before], [v.size for v in before.values()])
+        found = np.where(kept, [near.mean, near.stderr, near.degrees_of_freedom], found)
+        after, deviations = first.unflatten(found[0]), first.unflatten(near.stderr * near.ess**0.5)
+        _check_close({name: (before[name], after[name], deviations[name]) for name in before}, 0)
+    return Extrapolation(
+        value=found[0],
+        stderr=found[1],
+        degrees_of_freedom=found[2],
+        weights=weights,
+        paired=paired,
+        coordinates=first.coordinates,
+        _shapes=first._shapes,
+        warnings=tuple(dict.fromkeys(text for summary in summaries for text in summary.warnings)),
+        **how,
+    )
 
 
-def independent_error(weights: Array, summaries: Sequence[Summary]) -> tuple[Array, Array]:
+def _independent_error(weights: Array, summaries: Sequence[Summary]) -> tuple[Array, Array]:
     """Add the errors in quadrature, with the Welch–Satterthwaite degrees of freedom."""
     parts = weights[:, None] * np.stack([summary.stderr for summary in summaries])
     freedoms = np.stack([summary.degrees_of_freedom for summary in summaries])
@@ -134,31 +140,22 @@ def independent_error(weights: Array, summaries: Sequence[Summary]) -> tuple[Arr
     return stderr, np.maximum(1 / (shares**2 / freedoms).sum(axis=0), freedoms.min(axis=0))
 
 
-def error_over_chains(weights: Array, summaries: Sequence[Summary]) -> tuple[Array, Array]:
-    """Combine each chain, and take the error from the spread of the results."""
-    chains = common_chains(summaries)
-    per_chain = weighted(weights, np.stack([summary.chain_means for summary in summaries]))
-    spread = np.hypot.reduce(per_chain - per_chain.mean(axis=0), axis=0)
-    return spread / np.sqrt(chains * (chains - 1)), np.full(spread.shape, chains - 1.0)
-
-
-def error_over_batches(weights: Array, summaries: Sequence[Summary]) -> tuple[Array, Array]:
-    """Combine each batch of one chain's rounds, and take the error from their autocovariances."""
-    lengths = [summary.burn_in + summary.rounds for summary in summaries]
-    if len(set(lengths)) > 1:
-        raise DataError(f"Paired runs must have the same rounds, but these have {lengths}.")
-    parts = [summary._batch_parts for summary in summaries if summary._batch_parts is not None]
-    if len(parts) < len(summaries):
-        raise DataError("A summary was saved without its batches; summarize the iterates again.")
-    burnt = min(summary.burn_in for summary in summaries) * len(parts[0]) // lengths[0]
-    series, unit = rescale(np.tensordot(weights, np.stack(parts), 1)[burnt:].T[:, None])
-    spread = spread_of(series)
-    return unit * np.sqrt(series.shape[2] * spread.long_run), spread.freedom
-
-
-def common_chains(summaries: Sequence[Summary]) -> int:
-    """Return the number of chains of runs that are paired."""
+def _paired_error(weights: Array, summaries: Sequence[Summary]) -> tuple[Array, Array] | None:
+    """Combine each chain, or each batch of rounds if the chains count as one; None if neither."""
     counts = [summary.chains for summary in summaries]
     if len(set(counts)) > 1:
         raise DataError(f"Paired runs must have the same chains, but these have {counts}.")
-    return counts[0]
+    parts = [summary._batch_parts for summary in summaries if summary._batch_parts is not None]
+    if (chains := counts[0]) > 1 and not parts:
+        per_chain = _weighted(weights, np.stack([summary.chain_means for summary in summaries]))
+        spread = np.hypot.reduce(per_chain - per_chain.mean(axis=0), axis=0)
+        return spread / np.sqrt(chains * (chains - 1)), np.full(spread.shape, chains - 1.0)
+    lengths = [summary.burn_in + summary.rounds for summary in summaries]
+    if len(set(lengths)) > 1:
+        raise DataError(f"Paired runs must have the same rounds, but these have {lengths}.")
+    if len(parts) < len(summaries):
+        return None
+    burnt = min(summary.burn_in for summary in summaries) * len(parts[0]) // lengths[0]
+    series, unit = rescale(np.tensordot(weights, np.stack(parts), 1)[burnt:].T[:, None])
+    batches = spread_of(series)
+    return unit * np.sqrt(series.shape[2] * batches.long_run), batches.freedom

@@ -9,6 +9,9 @@ from fedbias._base import validate
 from fedbias._base.errors import SettingError, SettingTypeError
 from fedbias._results.intercept import InterceptFit
 
+_MOST_RESAMPLES, _MOST_DRAWS = 10**7, 10**10  # the latter take about a minute
+_AT_ONCE = 2**20  # draws
+
 
 def fit_intercept(
     x: ArrayLike, per_chain: Iterable[ArrayLike], *, resamples: int = 10_000, seed: int = 0
@@ -21,7 +24,8 @@ def fit_intercept(
     Args:
         x: One number per setting, such as `1 / frame.clients`.
         per_chain: For each setting, one value per chain, such as `frame.per_chain`.
-        resamples: The number of bootstrap resamples.
+        resamples: The number of bootstrap resamples: at most 10⁷, and at most 10¹⁰ divided by
+            the number of chains of all settings together.
         seed: Their seed.
 
     >>> round(fit_intercept([1, 2], [[2.9, 3.1], [4.9, 5.1]]).intercept, 12)
@@ -43,13 +47,21 @@ def fit_intercept(
         raise SettingError(
             "per_chain must hold one value per chain, two at least, for each setting."
         )
+    most = min(_MOST_RESAMPLES, _MOST_DRAWS // sum(map(len, samples)))
+    if resamples > most:
+        raise SettingError(
+            f"resamples must be at most {most:,} here, not {resamples:,}: the limits are "
+            f"{_MOST_RESAMPLES:,} resamples, and {_MOST_DRAWS:,} chains drawn in all."
+        )
     centred = positions - positions.mean()
     slope = centred / (centred @ centred)
     intercept = 1 / len(positions) - positions.mean() * slope
     generator = np.random.default_rng(validate.count("seed", seed, 0))
-    redrawn = [generator.choice(sample, (resamples, len(sample))).mean(1) for sample in samples]
+    resampled = np.zeros(resamples)
+    for weight, sample in zip(intercept, samples, strict=True):
+        for part in np.array_split(resampled, 1 + resamples * len(sample) // _AT_ONCE):
+            part += weight * generator.choice(sample, (len(part), len(sample))).mean(1)
     means = np.array([sample.mean() for sample in samples])
-    resampled = intercept @ np.array(redrawn)
     return InterceptFit(
         intercept=float(intercept @ means),
         slope=float(slope @ means),

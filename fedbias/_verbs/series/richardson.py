@@ -12,7 +12,7 @@ from fedbias._results.summary import Extrapolation, Summary
 from fedbias._results.units import Convertible
 
 from . import combine
-from .models import is_array
+from .models import is_instance
 
 # Weights of this total size leave only about six of a float64's digits in the result.
 _LARGEST_AMPLIFICATION = 1e10
@@ -104,8 +104,8 @@ def richardson(
     listed survives and may grow: the rule for `orders=(1,)` on γ and 2γ multiplies a γ² term by −2.
 
     Args:
-        values: One entry per step size: numbers, arrays of one shape, models (state dicts or
-            lists of arrays), lists of models, xarrays, or results of `summarize`.
+        values: One entry per step size: a number, an array, one model, anything that `summarize`
+            takes, or its result. A model's buffers and integers are the smallest step size's.
         step_sizes: Distinct and positive, in any order.
         orders: The powers to cancel, one fewer than the step sizes. The default is 1, 2, ...
         paired: For summaries only. By default the levels count as independent runs. Pass True if
@@ -114,7 +114,7 @@ def richardson(
 
     Returns:
         For numbers or arrays, a float64 scalar or array shaped like one entry. For models and
-        xarrays, the same in the form of one entry. For summaries, an `Extrapolation`, which
+        tables, the same in the form of one entry. For summaries, an `Extrapolation`, which
         also carries the standard error.
 
     >>> float(richardson([5.75, 7.0, 11.0], step_sizes=[0.5, 1, 2]).round(12))   # 5 + γ + γ²
@@ -136,27 +136,18 @@ def richardson(
     runs = values if isinstance(values, Sequence) else np.atleast_1d(array("values", values))
     if len(runs) != len(weights):
         raise DataError(f"values must have one entry for each of the {len(weights)} step sizes.")
-    if summaries is None:
-        if combine.has_parts(runs[0]) and _is_block(runs[0]):
-            runs = array("values", runs)
-        return combine.combined(weights, {f"values[{i}]": run for i, run in enumerate(runs)})
-    if paired and combine.common_chains(summaries) < 2:
-        raise DataError(
-            "paired=True needs at least two chains. With one, extrapolate the iterates first: "
-            "summarize(richardson(iterates, step_sizes=...))."
-        )
-    error = combine.error_over_chains if paired else combine.independent_error
-    stderr, freedom = error(weights, summaries)
-    return Extrapolation(
-        value=combine.weighted(weights, np.stack([summary.mean for summary in summaries])),
-        stderr=stderr,
-        degrees_of_freedom=freedom,
-        weights=weights,
-        step_sizes=steps,
-        orders=powers,
-        paired=paired,
-        **combine.inherited(summaries),
-    )
+    rising = steps.argsort().tolist()
+    if summaries is not None:
+        if paired and {summary.chains for summary in summaries} == {1}:
+            raise DataError(
+                "paired=True needs at least two chains. With one, extrapolate the iterates first: "
+                "summarize(richardson(iterates, step_sizes=...))."
+            )
+        how = {"step_sizes": steps, "orders": powers}
+        return combine.extrapolation(weights, summaries, rising[0], paired, **how)
+    named = {f"values[{place}]": runs[place] for place in rising}
+    result = combine.combined(weights[rising], named, paired=False)
+    return array("values", result) if isinstance(result, list) and _is_block(result) else result
 
 
 def _is_block(run: Any) -> bool:
@@ -164,7 +155,10 @@ def _is_block(run: Any) -> bool:
     level = [run]
     while level and all(isinstance(item, list | tuple) for item in level):
         level = [inner for item in level for inner in item]
-    return all(map(is_array, level)) and len({np.shape(item) for item in level}) == 1
+    plain = all(
+        isinstance(a, np.ndarray | float) or is_instance(a, "torch", "Tensor") for a in level
+    )
+    return plain and len({np.shape(item) for item in level}) == 1
 
 
 def _refuse_repeats(name: str, numbers: list[float]) -> None:

@@ -1,6 +1,7 @@
 """The statistics of correlated draws, for many coordinates at once.
 
-A `series` has shape (dim, chains, rounds), and each answer has shape (dim,).
+A `series` has shape (dim, chains, rounds), and each answer has shape (dim,). The means of equal
+batches of rounds are a series too, so a run that keeps only those can use the same statistics.
 """
 
 import math
@@ -21,11 +22,13 @@ _CLEARLY_LARGER = 0.95  # a quantile of F; below it, the batches' rougher estima
 # What a chain may miss of its long-run variance: a factor, and more for each correlation time
 # over its length.
 _ALLOWANCE, _PER_CORRELATION_TIME = 1.25, 20
-_LEAST_FREEDOM = 10  # degrees; with fewer, a trend in the second half would excuse any start
-_STARTS = 64  # that are tried, each about a tenth later than the last
-# A transient too small to detect can still shift the mean, so the burn-in goes on past the first
-# start that passes: by this factor, and by so many correlation times.
-_BEYOND, _TIMES_BEYOND = 1.5, 2
+_TREND_WAVES = 4  # the slowest cosines, in which a trend that the chains have in common shows
+# Rounding averages out over this standard deviation in spacings, in a weighted sum of runs too.
+_DITHERED = 1.0
+_COARSEST = 1 / 8  # float8's relative spacing; values further apart are counts or signs
+_FEW_VALUES = 32  # that a rounded series takes at most, even as a weighted sum of three
+_HANDFUL = 8
+_LUMPS, _LUMPINESS = range(2, 9), 0.25  # periods in steps of the grid, and the excess that counts
 
 
 class Spread(NamedTuple):
@@ -116,40 +119,47 @@ def chains_disagree(series: Array, false_alarm: float) -> NDArray[np.bool_]:
     return np.asarray(between_chains(series) > limit)
 
 
-def transient_rounds(series: Array, false_alarm: Array | float) -> NDArray[np.int64]:
-    """Return how many rounds to drop for the rest to look like the second half; 0 if none.
+def chains_move_together(series: Array, false_alarm: float) -> NDArray[np.bool_]:
+    """Test whether the chains share some of their noise, be it fast or slow.
 
-    A start passes if the means of its first 1, 2, 4, ... rounds all agree with the second half.
+    Of independent chains' power in two neighbouring cosines, the share that lies in their mean
+    follows Beta(1, chains − 1), whatever their autocorrelation.
     """
-    from scipy.special import stdtrit
+    from scipy import fft, special
 
     dim, chains, rounds = series.shape
-    half = rounds // 2
-    series = rescale(series)[0]
-    round_off = ROUND_OFF * np.abs(series[..., half:]).max(_DRAWS)
-    series -= series[:, :1, -1:]
-    series -= series[..., half:].mean(_DRAWS, keepdims=True)
-    late = spread_of(series[..., half:])
-    long_run = np.maximum(late.long_run, late.variance)[:, None]
-    widths = 2 ** np.arange(half.bit_length() + 1)
-    quantile = stdtrit(np.maximum(late.freedom, _LEAST_FREEDOM), false_alarm / (2 * len(widths)))
-    # Summed backwards, so that a huge first iterate cannot swamp the later ones.
-    sums = np.zeros((dim, chains, half + 1))
-    sums[..., :half] = np.cumsum(series[..., half - 1 :: -1], axis=2)[..., ::-1]
+    pairs = (rounds - 1 - min(_TREND_WAVES, rounds // FEWEST_ROUNDS)) // 2
+    waves = fft.dct(rescale(series - series[..., :1])[0])[..., -2 * pairs :]
+    waves = waves.reshape(dim, chains, pairs, 2)
+    common, total = chains * (waves.mean(1) ** 2).sum(2), (waves**2).sum((1, 3))
+    unshared = np.maximum(1 - common / np.where(total > 0, total, np.inf), EPS)
+    evidence = -(chains - 1) * np.log(unshared).cumsum(1)  # each term is standard exponential
+    slowest = pairs // 4 ** np.arange((pairs.bit_length() + 1) // 2)
+    chances = special.gammaincc(slowest, evidence[:, slowest - 1])
+    return np.asarray(chances.min(1) < false_alarm / len(slowest))
 
-    first, failing = np.full(dim, half), np.arange(dim)
-    for start in np.unique(np.geomspace(1, half, _STARTS).astype(int)) - 1:
-        ends = np.minimum(start + widths, half)
-        picked = sums[np.ix_(failing, np.arange(chains), np.append(start, ends))]
-        means = (picked[..., :1] - picked[..., 1:]) / (ends - start)  # (failing, chains, widths)
-        variance = np.minimum(late.variance[failing, None], long_run[failing] / (ends - start))
-        variance += long_run[failing] / (rounds - half)
-        # Chains that start on opposite sides cancel in the mean, but not in the mean square.
-        gap = np.maximum(chains * means.mean(1) ** 2, (means**2).mean(1))
-        allowed = quantile[failing, None] ** 2 * variance + chains * round_off[failing, None] ** 2
-        passes = (gap <= allowed).all(1)
-        first[failing[passes]], failing = start, failing[~passes]
-        if not len(failing):
-            break
-    beyond = np.ceil(_BEYOND * first + _TIMES_BEYOND * late.correlation_time)
-    return np.where(first > 0, beyond, 0).astype(np.int64)
+
+def rounding_error(series: Array) -> Array:
+    """Return the error that rounding leaves in the mean; 0 where it averages out.
+
+    The spacing is read from the values, since widening or combining them hides their dtype.
+    """
+    draws = series.reshape(len(series), -1)
+    size, gaps = abs(draws).max(1), np.diff(np.sort(draws))
+    distinct = gaps > _FEW_VALUES * ROUND_OFF * size[:, None]
+    finest = np.where(distinct, gaps, np.inf).min(1)
+    steps = distinct.sum(1)
+    few = steps < min(_FEW_VALUES, draws.shape[1] / 2)
+    rounded = few & (finest <= _COARSEST * size) & np.ptp(series, 2).any(1)
+    # Among a handful of values every gap is the grid's; among more, the widest lies in a tail.
+    spacing = np.where(steps < _HANDFUL, gaps.max(1), finest)[rounded]
+    draws, error = draws[rounded], np.zeros(len(series))
+    deviation = draws.std(1)
+    # A weighted sum of rounded runs lies on a finer grid than they do, but in lumps, which show
+    # as a period that a normal law of the same width lacks.
+    for period in np.outer(_LUMPS, finest[rounded]):
+        seen = abs(np.exp(2j * np.pi * draws / period[:, None]).mean(1))
+        lumpy = seen > np.exp(-2 * (np.pi * deviation / period) ** 2) + _LUMPINESS
+        spacing = np.maximum(spacing, lumpy * period)
+    error[rounded] = (deviation < _DITHERED * spacing) * spacing / math.sqrt(12)
+    return error
