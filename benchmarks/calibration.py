@@ -16,12 +16,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-from calibration_families import FAMILIES, STRAINED
+from calibration_families import FAMILIES, STRAINED, UNSETTLED
 
 import fedbias
 
 MOST_SILENT, FARTHEST = 0.10, 10  # share of a family's runs; standard errors
 COVERAGE, MOST_WARNED = (0.93, 0.97), 0.02  # of the healthy families together
+LEAST_WARNED = 0.90  # of the unsettled histories, whose long-run mean no interval can know
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,11 @@ def row(name, trials):
     silent = share(trials, lambda each: not each.covered and not each.warned)
     farthest = max((each.distance for each in trials if not each.warned), default=0.0)
     error = np.median([each.relative_error for each in trials])
-    cells = [share(trials, lambda each: each.covered), share(trials, lambda each: each.warned)]
-    shares = " | ".join(f"{value:.1%}" for value in (*cells, silent))
+    covered, warned = (share(trials, lambda e: e.covered), share(trials, lambda e: e.warned))
+    shares = " | ".join(f"{value:.1%}" for value in (covered, warned, silent))
     print(f"| {name} | {shares} | {farthest:.1f} | {'' if np.isnan(error) else f'{error:.0e}'} |")
+    if name.startswith(UNSETTLED):
+        return warned >= LEAST_WARNED
     return silent <= MOST_SILENT and farthest < FARTHEST
 
 

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from collocation import chebyshev, equally, from_density, hermite, jointly, splines, stationary_mean
-from scipy import optimize, special, stats
+from scipy import optimize, signal, special, stats
 
 import fedbias
 from fedbias import algorithms, noise, objectives
 
 FAMILIES, STRAINED = {}, set()
+UNSETTLED = "histories that are still falling"  # the family that must be warned about
 SIGNS, NORMAL = equally([-1, 1]), from_density(stats.norm.pdf, 9, 201)
 SGD = {"algorithm": "fedavg", "clients": 1, "local_steps": 1}
 UNLIKE = np.linspace(0.75, 1.5, 4), np.linspace(1, -1, 4)  # four clients' curvatures and centres
@@ -275,3 +276,32 @@ def short_run():
     ends = np.mean(iterates[-4:], axis=0)
     settings = SGD | {"step_size": 0.2, "start": 2.0, "rounds": 12, "tail": 4}
     return forecast_estimates, settings, [ends.mean(), math.sqrt((ends**2).mean())]
+
+
+def history_estimates(cases, seed, compile):
+    """Summarize AR(1) chains of variance 1 about a path. Seeds take the `cases` in turn."""
+    rho, chains, path = cases[seed % len(cases)]
+    shocks = np.random.default_rng(seed).normal(size=(chains, len(path)))
+    shocks[:, 1:] *= math.sqrt(1 - rho**2)
+    history = path + signal.lfilter([1], [1, -rho], shocks)
+    found = fedbias.summarize(history, axes=("chains", "rounds"))
+    return SimpleNamespace(bias=found.mean, stderr=found.stderr, interval=found.interval)
+
+
+def fall(size, time, rounds):
+    return size * np.exp(-np.arange(rounds) / time)
+
+
+@family("settled histories")
+def settled():
+    cases = [(0, 1, np.zeros(300)), (0.5, 1, np.zeros(1000)), (0.9, 1, np.zeros(4000))]
+    cases += [(0.9, 4, np.zeros(1000)), (0.8, 1, fall(30, 5, 2000))]
+    return history_estimates, {"cases": cases}, [0.0]
+
+
+@family(UNSETTLED, healthy=False)
+def unsettled():
+    cases = [(0, 1, fall(3, 300, 300)), (0, 1, fall(3, 300, 300) + fall(50, 5, 300))]
+    cases += [(0.8, 1, fall(3, 1000, 1000)), (0.5, 4, fall(2, 400, 400))]
+    cases += [(0, 1, 20 / np.sqrt(np.arange(1, 1001)))]
+    return history_estimates, {"cases": cases}, [0.0]

@@ -95,8 +95,7 @@ def test_a_real_federation_agrees_with_fedbias_and_is_cured(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--batch-size", "1"], "even number"),
-        (["--batch-size", "5"], "even number"),
+        (["--batch-size", "0"], "--batch-size must be at least"),
         (["--replicas", "3"], "--replicas must be at least"),
         (["--step-size", "-1"], "step_size must be positive"),
     ],

@@ -28,9 +28,11 @@ def train(message: Message, context: Context) -> Message:
     generator = np.random.default_rng([config["seed"], site["number"], server_round])
 
     for _ in range(config["local-steps"]):
-        batch = generator.integers(len(target), size=(config["replicas"], config["batch-size"]))
-        first, second = np.split(batch, 2, axis=1)
-        batches = {"whole": batch, "first": first, "second": second, "exact": slice(None)}
+        # Two independent batches, as two loaders would give. Never split one loader's batch.
+        shape = (config["replicas"], 2, config["batch-size"])
+        first, second = generator.integers(len(target), size=shape).swapaxes(0, 1)
+        both = np.hstack([first, second])
+        batches = {"whole": both, "first": first, "second": second, "exact": slice(None)}
         for name, rows in batches.items():
             slope = gradient(models[name], features[rows], target[rows], config["l2"])
             models[name] = models[name] - config["step-size"] * slope

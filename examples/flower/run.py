@@ -15,7 +15,8 @@ import pandas as pd
 
 import fedbias
 
-LEAST = {"rounds": 2, "replicas": 200, "seed": 0}  # fewer replicas give a poor error bar
+# Fewer replicas give a poor error bar.
+LEAST = {"rounds": 2, "replicas": 200, "batch-size": 1, "seed": 0}
 SITES = [(300, -0.1), (500, 0.1), (400, 0.05), (600, -0.05)]  # rows, and the features' mean
 RESULTS = Path("flower_results").resolve()
 
@@ -32,8 +33,6 @@ def read_config():
     for name, least in LEAST.items():
         if config[name] < least:
             parser.error(f"--{name} must be at least {least}")
-    if config["batch-size"] < 2 or config["batch-size"] % 2:
-        parser.error("--batch-size must be 2, 4, 6 or another even number, to have equal halves")
     return config
 
 
@@ -61,7 +60,7 @@ def main():
         "local_steps": config["local-steps"],
     }
     predicted = fedbias.predict(**problem, noise="none")
-    minibatch = fedbias.noise.Minibatch(config["batch-size"])
+    minibatch = fedbias.noise.Minibatch(2 * config["batch-size"])
     measured = fedbias.run(**problem, noise=minibatch, chains=256, rounds=40, compile=False)
 
     print(f"Training {config['replicas']} replicas for {config['rounds']} rounds in Flower ...")

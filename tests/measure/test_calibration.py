@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from calibration import FARTHEST, trial
-from calibration_families import FAMILIES, SIGNS, STRAINED, sgd_bias
+from calibration import FARTHEST, LEAST_WARNED, trial
+from calibration_families import FAMILIES, SIGNS, STRAINED, UNSETTLED, sgd_bias
 from collocation import chebyshev
 from scipy import stats
 
@@ -23,9 +23,14 @@ def test_the_truth_for_noise_with_memory_is_far_finer_than_a_runs_error():
     assert truth == pytest.approx([-0.01714551851], abs=1e-9)
 
 
+def test_unsettled_histories_are_warned_about():
+    assert np.mean([trial(UNSETTLED, seed).warned for seed in range(100)]) >= LEAST_WARNED
+
+
 @pytest.mark.slow
 def test_default_calls_cover_their_truths():
     trials = {name: [trial(name, seed) for seed in range(4)] for name in FAMILIES}
+    del trials[UNSETTLED]
     assert max(each.distance for own in trials.values() for each in own) < FARTHEST / 2
     healthy = [each for name, own in trials.items() if name not in STRAINED for each in own]
     covered = sum(each.covered for each in healthy)

@@ -84,7 +84,8 @@ def _own_parts(model: Any, what: str, prefix: str) -> dict[Any, tuple[str, Any]]
 def entries_of(model: Any, what: str, prefix: str = "") -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a model's entries by name, and what a checkpoint holds beside the model."""
     own = _own_parts(model, what, prefix)
-    entries, beside = {}, {f"{prefix}{k}": v for k, v in parts_of(model).items() if k not in own}
+    entries: dict[str, Any] = {}
+    beside = {f"{prefix}{k}": v for k, v in parts_of(model).items() if k not in own}
     for name, part in own.values():
         if parts_of(part):
             inner, other = entries_of(part, what, name)
