@@ -1,8 +1,9 @@
-"""Jobs that the release left unfinished keep their work, and end where they would have."""
+"""Jobs that a release left unfinished keep their work, and end where they would have."""
 
 import json
 import shutil
 
+import make_extensible as extensible
 import numpy as np
 import pytest
 from job_support import watching
@@ -50,3 +51,40 @@ def test_a_released_checkpoint_gives_the_mse_and_the_loss_too(tmp_path):
             [getattr(r, k) for r in (resumed, fresh)] for k in (name, f"{name}_stderr")
         )
         assert abs(values[0] - values[1]) < 4 * np.hypot(*errors) < values[1]
+
+
+def extended(release, name, path, **changes):
+    """Return the estimate and its error after resuming, and where the simulation began."""
+    verb, settings = extensible.jobs()[name]
+    shutil.copyfile(FOLDER.with_name("extensible") / release / f"{name}.checkpoint", path)
+    with watching() as stretches:
+        result = verb(**settings | changes, rounds=extensible.LONG, checkpoint=path)
+    return *np.array(extensible.estimate(result)), min(stretches)[0]
+
+
+@pytest.mark.slow_beyond(1)
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("name", extensible.jobs())
+def test_a_job_between_two_marks_is_extended(name, release, tmp_path):
+    expected = FOLDER.with_name("extensible") / release / "expected.json"
+    wanted, error = np.array(json.loads(expected.read_text())[name])
+    found, own_error, began = extended(release, name, tmp_path / "work")
+    assert began >= 500
+    # Where version 1 stored too little, the resumed job has other end terms or a longer burn-in.
+    same_sums = release == "0.2.0" or name in ("short", "debias", "debiased_sweep")
+    assert (abs(found - wanted) < (1e-4 if same_sums else 4) * error).all()
+    assert (own_error < 2 * error).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_old_spelling_admits_no_other_job(release, tmp_path):
+    path, mine = tmp_path / "work", extensible.Mine
+    for name, changes in [
+        ("momentum", {"algorithm": mine(np.int64(6))}),
+        ("controls", {"noise": fedbias.noise.Gaussian(0.5)}),
+        ("subclasses", {"algorithm": [mine(k) for k in np.arange(3, 5)]}),
+        ("debiased_sweep", {"method": "jackknife"}),
+    ]:
+        with pytest.raises(fedbias.StorageError, match="other settings"):
+            extended(release, name, path, **changes)
