@@ -20,7 +20,7 @@ def test_every_number_responds_to_noise_by_about_its_scale(algorithm, scales):
     assert 1 / 100 < spread.min() <= spread.max() < 100
 
 
-def test_even_coordinates_keep_the_units_that_old_checkpoints_are_in():
+def test_even_coordinates_share_their_entrys_unit():
     flat = flat_round(**rescaled((1, 3, 0.2)), algorithm="scaffold", clients=5)
     assert {key: float(scale) for key, scale in flat.scales.items()} == flat.units
 

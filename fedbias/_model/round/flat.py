@@ -43,7 +43,7 @@ class FlatRound:
 
     Attributes:
         scales: What each entry is divided by, broadcastable to it.
-        units: One such number for each entry. Checkpoints of format version 1 are in these.
+        units: One such number for each entry.
         explosion: How the response to noise explodes, or "".
     """
 
