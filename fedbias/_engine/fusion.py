@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from .compile.tracing import Traced
     from .stepper import Stepper
 
+_log = logging.getLogger(__name__)
+
 Sums = dict[str, Tensor]
 Chores = Sequence[Callable[[], None]]
 # Takes (state, inputs, scale, step_size, loop), for one chain or for all.
@@ -33,9 +35,11 @@ RoundFunction = Callable[..., tuple[State, Sums]]
 # Seconds in a recorded round: to start an operation, and for each number that it writes.
 _PER_OPERATION, _PER_NUMBER = 2.5e-6, 1e-9
 _SAVED = 0.8  # of that time, by compiling it
-# Seconds that compiling must save: for the native kernel, about what a first build takes, C++
-# compiler included; and for torch.compile.
-_WORTH_COMPILING, _WORTH_WAITING = 1.0, 40.0
+# Seconds that compiling must save. A first build is repaid from about 2 on, and a kernel from the
+# cache from about 0.2. The first number lies between, so that neither call loses much, for the
+# choice must not depend on the cache. From the second on, a failure is worth a warning. The third
+# is for torch.compile.
+_WORTH_COMPILING, _WORTH_WARNING, _WORTH_WAITING = 0.7, 1.5, 40.0
 _PROVEN_ROUNDS = 2  # in one call: the fewest in which a round takes over from another
 # A native kernel is proven on the chains that write so many numbers in a round, or on so many.
 _PROVEN_NUMBERS, _PROVEN_CHAINS = 2**18, 8
@@ -76,7 +80,7 @@ class Compiler:
         """Say whether an attempt is due, now that compiling is expected to save `saving`."""
         self.saving = max(self.saving, saving)
         worth = math.inf if self._wanted else self.saving
-        steps = (_WORTH_COMPILING, _WORTH_WAITING)
+        steps = (_WORTH_COMPILING, _WORTH_WARNING, _WORTH_WAITING)
         return self._tried == 0 < worth or any(self._tried < step <= worth for step in steps)
 
     def attempt(self, steppers: list["Stepper"], states: list[State], block: Inputs) -> None:
@@ -90,6 +94,9 @@ class Compiler:
             match stepper.compile(state, block, worth >= _WORTH_WAITING, choosy=not self._wanted):
                 case Failed(reason, error=error) if self._wanted:
                     raise CompileError(reason) from error
+                case Failed(reason) if worth < _WORTH_WARNING:
+                    _log.info("The rounds go on uncompiled. %s", reason)
+                    return
                 case Failed(reason):
                     self._report(f"{reason} The run goes on uncompiled, which is slower.")
                     self._tried = math.inf
@@ -97,13 +104,13 @@ class Compiler:
                 case Kernel(after=Failed(reason)):
                     self._report(f"{reason} The run goes on with torch.compile, which is slower.")
                 case Declined(reason):
-                    logging.getLogger(__name__).info("The rounds are not compiled: %s.", reason)
+                    _log.info("The rounds go on uncompiled: %s.", reason)
         if all(stepper.compiled for stepper in steppers):
             self._tried = math.inf
 
     def _report(self, message: str) -> None:
         if self._quiet:
-            logging.getLogger(__name__).info(message)
+            _log.info(message)
         else:
             warn(message, FallbackWarning)
         self._quiet = True

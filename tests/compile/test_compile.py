@@ -261,7 +261,10 @@ def test_a_failure_to_compile_warns_once_or_raises_if_asked(fault, monkeypatch):
         fedbias.run(compile=True)
     settings = {"estimator": "balance", "chains": 2, "clients": 2, "rounds": 200}
     assert not fedbias.run(**settings).compiled
+    # A kernel would be built for so short a run, but its lack is not worth a word.
     monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_COMPILING)
+    assert not fedbias.run(**settings).compiled
+    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_WARNING)
     with pytest.warns(fedbias.FallbackWarning, match=words) as caught:
         result = fedbias.run(**settings)
     assert (len(caught), result.compiled, result.status) == (1, False, "completed")

@@ -122,7 +122,7 @@ def test_the_proof_alone_catches_reordered_arithmetic(compiler, monkeypatch):
     ],
 )
 def test_a_kernel_that_fails_warns_once_with_the_cause(line, cause, compiler, monkeypatch):
-    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_COMPILING)
+    monkeypatch.setattr(stepper.Stepper, "saving", lambda *_: fusion._WORTH_WARNING)
     compiler(line)
     with pytest.warns(fedbias.FallbackWarning, match=f"{cause}.* goes on uncompiled") as caught:
         result = fedbias.run(estimator="balance", chains=2, clients=2, rounds=200)

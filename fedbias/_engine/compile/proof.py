@@ -1,4 +1,4 @@
-"""Proving a kernel against eager rounds: where the chains are, and far from there."""
+"""Proving a back end against eager rounds: where the chains are, and far from there."""
 
 import itertools
 import logging

@@ -18,10 +18,11 @@ from .recorder import Recorder, unheard
 from .replay import Call, calls_of
 from .views import STORED_TYPES
 
-# Takes a state, which it may change, and one round's inputs. Returns the state and what is summed.
+# Takes a state of (copies, chains, ...), which it may change, and one round's inputs. Returns the
+# state and what is summed.
 Round = Callable[[Named, Named], tuple[Named, Named]]
 
-_FEWEST_ROUNDS = 12  # that are worth recording, which takes as long as about eight eager ones
+_FEWEST_ROUNDS = 12  # that are worth recording, which takes as long as about ten eager ones
 
 
 def eagerly(round_: Round, state: Named, block: Named, rounds: range) -> tuple[Named, Named]:
