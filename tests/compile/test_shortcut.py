@@ -86,9 +86,9 @@ def test_every_operation_is_repeated_with_its_bits():
     first = [value[0] for value in block.values()]
 
     def round_(state, inputs):
-        return {str(k): case(*inputs.values()) for k, case in enumerate(cases)}, {}
+        return {str(k): case(*inputs.values())[None, None] for k, case in enumerate(cases)}, {}
 
-    state = {str(k): torch.zeros_like(case(*first)) for k, case in enumerate(cases)}
+    state = {str(k): torch.zeros_like(case(*first))[None, None] for k, case in enumerate(cases)}
     quick = shortcut.Shortcut()
     assert quick.run(round_, state, block, range(ROUNDS))
     for rounds in (range(k, k + 1) for k in range(1, ROUNDS, 3)):
