@@ -51,7 +51,8 @@ try:
     for ax, algorithm in zip(axes, ("fedavg", "scaffold"), strict=True):
         result = fedbias.run(algorithm=algorithm, **problem, **effort)
         print(result, end="\n\n")
-        fedbias.plot.forest(result, ax=ax).set_ylabel(algorithm, weight="bold")
+        fedbias.plot.forest(result, units="standard_errors", ax=ax)
+        ax.set_ylabel(algorithm, weight="bold")
     print(fedbias.debias(algorithm="fedavg", orders=(1,), **problem, **effort))
 except fedbias.FedbiasError as error:
     raise SystemExit(f"error: {error}") from None

@@ -14,6 +14,7 @@ from fedbias._base import validate
 from fedbias._base.errors import SettingError, WorkerError
 
 _PATIENCE = 10  # seconds
+_MOST_WORKERS = 1024
 
 
 @contextlib.contextmanager
@@ -32,6 +33,8 @@ def executor_for(workers: object, scheduler: str | None) -> Iterator[Any]:
     elif workers is not None:
         context = multiprocessing.get_context("spawn")
         count, others = validate.count("--workers", workers), multiprocessing.active_children()
+        if count > _MOST_WORKERS:
+            raise SettingError(f"--workers is at most {_MOST_WORKERS:,}; give one for each core.")
         with ProcessPoolExecutor(count, context, _prepare_worker) as pool:
             try:
                 yield pool

@@ -28,7 +28,8 @@ _OURS = re.compile(
             r"PK\x03\x04[\s\S]{26}fedbias\.json",
             re.escape(PAGE_START),
             re.escape(LATEX_MARK),
-            rf"(\x89PNG|%PDF|<\?xml)[\s\S]*?{FIGURE_MARK}",
+            # How matplotlib starts a PDF; a paper that includes the figure holds the mark too.
+            rf"(\x89PNG|<\?xml|%PDF-1\.4\n%\xac\xdc)[\s\S]*?{FIGURE_MARK}",
             *(f'(?=.*"{first}")(?=.*"{second}")' for first, second in _COLUMN_PAIRS),
         ]
     ).encode()

@@ -187,7 +187,8 @@ class FrameReport(Report):
             yield Note(
                 f"{doubted:,} of these rows failed a check; see checks_passed.", warning=True
             )
-        yield from map(Note, dict.fromkeys(frame["message"][failed]))
+        uncured = frame["debiased"].isna() if "debiased" in frame else False
+        yield from map(Note, dict.fromkeys(frame["message"][failed | uncured]))
 
 
 def _verdict(frame: pd.DataFrame, settings: list[str]) -> Iterator[Verdict]:
@@ -203,7 +204,7 @@ def _verdict(frame: pd.DataFrame, settings: list[str]) -> Iterator[Verdict]:
         for _, each in groups
     )
     verbs = {"negligible": "is negligible", "small": "is small"}
-    said = ", ".join(f"{verbs.get(word, word)} in {count:,}" for word, count in counts.items())
+    said = " and ".join(f"{verbs.get(word, word)} in {count:,}" for word, count in counts.items())
     # A stored sweep may lack this column.
     sizes = sorted(set(rows["fit_rows"].dropna())) if "fit_rows" in rows else []
     size = " or ".join(f"{each:,.0f}" for each in sizes) or "the table's"

@@ -24,7 +24,7 @@ _NUMBERS += ["models", "gradients", "rows", "chains"]
 _MOST_SHOWN = 10  # choices in print
 _DEPLOYED = ["algorithm", "algorithm_options", "objective", "noise", "noise_options", "batch_size"]
 _DEPLOYED += ["step_size", "local_steps", "rounds", "tail", "clients", "participation", "sampling"]
-_DEPLOYED += ["method", "orders", "ratio", "start"]
+_DEPLOYED += ["method", "orders", "ratio", "weights", "start"]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -72,8 +72,10 @@ class Tuning(Report):
         found = {name: known[name] for name in _DEPLOYED if known.get(name) is not None}
         if run.fit is None:
             return found
-        # A slope is divided by its scale, and takes centre / scale from its intercept.
         matrix = run.fit.to_original
+        if not matrix.diagonal().all() or np.count_nonzero(matrix, axis=0).max() > 2:
+            return found | {"to_original": matrix.tolist()}  # a plugin's own change of units
+        # A slope is divided by its scale, and takes centre / scale from its intercept.
         scales = 1 / matrix.diagonal()
         centres = (np.diag(matrix.diagonal()) - matrix).sum(0) * scales
         moved = [k for k in range(len(matrix)) if (centres[k], scales[k]) != (0, 1)]
@@ -131,8 +133,9 @@ class Tuning(Report):
     def _deployment(self) -> Iterator[Block]:
         deployment = self.deployment
         values = {name: deployment[name] for name in _DEPLOYED if name in deployment}
-        # A long start is the caller's own, or a module's parameters.
-        values["start"] = brief(values["start"]) if any(values["start"]) else 0
+        # These two may be very long; JSON has them whole.
+        values |= {name: brief(values[name]) for name in ("weights", "start") if name in values}
+        values |= {} if any(deployment["start"]) else {"start": 0}
         columns: Columns = {"setting": [*values], "value": [*map(str, values.values())]}
         yield Table(columns, "To deploy it:", text=list(columns))
         if deployment.get("standardised"):

@@ -62,7 +62,7 @@ class Convertible(Report):
             return self
         if self.fit is None:
             raise SettingError(
-                "units='original' needs an objective that was built from a table, and is small "
+                "These units need an objective that was built from a table, and is small "
                 "enough to have a pooled fit."
             )
         if (source := self._unconverted).units == ORIGINAL:

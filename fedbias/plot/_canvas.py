@@ -93,7 +93,7 @@ def signed_scale(ax: Axes, direction: str, magnitudes: Array, *, linear: bool = 
         axis.set_major_locator(ticker.FixedLocator([*-decades[::-1], 0, *decades]))
     else:
         formatter = ticker.ScalarFormatter(useMathText=True)
-        formatter.set_powerlimits((-2, 4))
+        formatter.set_powerlimits((-4, 4))
         axis.set_major_formatter(formatter)
 
 

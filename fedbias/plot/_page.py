@@ -121,6 +121,7 @@ def draw(report: Report, kind: str, units: str | None = None) -> Drawing | None:
         case _:
             return None
     metadata = {"Creator": FIGURE_MARK} | ({"Date": None} if kind == "svg" else {})
-    with mpl.rc_context({"svg.hashsalt": "fedbias"}):  # one result, one file
+    # One result gives one file, and a logarithmic axis reads 0.2 and not 2 × 10⁻¹.
+    with mpl.rc_context({"svg.hashsalt": "fedbias", "axes.formatter.min_exponent": 3}):
         figure.savefig(image := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
     return Drawing(image.getvalue(), caption)

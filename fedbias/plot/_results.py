@@ -33,21 +33,13 @@ class _Bias:
     error: Array
     ends: Array | None  # (2, dim)
     drift: Array | None
+    fit_stderr: Array | None
+    units: str
 
     @property
     def extent(self) -> Array:
         """How far from zero each coordinate's interval reaches."""
         return np.asarray(abs(self.value) if self.ends is None else abs(self.ends).max(0))
-
-
-@dataclass(frozen=True)
-class _View:
-    """A result in a figure's units. `plain` is `bias` unless the result is debiased."""
-
-    bias: _Bias
-    plain: _Bias
-    fit_stderr: Array | None
-    label: str
 
 
 def forest(
@@ -70,18 +62,18 @@ def forest(
         raise SettingTypeError(
             f"plot.forest takes a Result, Debiased or Prediction, not {type(result).__name__}."
         )
-    view = _view(result, units)
+    bias, plain = _in_units(result, units)
     ax, labelled = _rows(ax, result)
-    places, plain, entries = np.arange(len(result.bias)), view.plain, []
+    places, entries = np.arange(len(result.bias)), []
     blue, red, green = _canvas.colours(3)
     size = min(5.0, max(2.0, _row_points(ax, len(places)) / 2))
     if isinstance(result, Debiased):
         entries.append(_points(ax, plain, "plain bias", color="k", markerfacecolor="w", ms=size))
-        entries.append(_points(ax, view.bias, "debiased", color=red, marker="D", ms=size))
+        entries.append(_points(ax, bias, "debiased", color=red, marker="D", ms=size))
     else:
         name = "predicted bias" if isinstance(result, Prediction) else "bias"
-        entries.append(_points(ax, view.bias, name, color="k", ms=size))
-    extents = [plain.extent, view.bias.extent]
+        entries.append(_points(ax, bias, name, color="k", ms=size))
+    extents = [plain.extent, bias.extent]
     if plain.drift is not None:
         parts = {"heterogeneity": plain.drift, "noise": plain.value - plain.drift}
         for (name, part), colour, shift in zip(parts.items(), (blue, green), (-1, 1), strict=True):
@@ -89,10 +81,10 @@ def forest(
             entries.append((Patch(color=colour), f"from {name}"))
             extents.append(abs(part))
     reach = np.max(extents, axis=0)
-    if (stderr := view.fit_stderr) is not None:
+    if (stderr := bias.fit_stderr) is not None:
         ax.barh(places, 2 * stderr, 0.84, -stderr, color="0.9", lw=0, zorder=0, gid="fit_stderr")
         with np.errstate(divide="ignore", invalid="ignore"):
-            ratios = [f"{value:+z.3f}".replace("-", "−") for value in view.bias.value / stderr]
+            ratios = [f"{value:+z.3f}".replace("-", "−") for value in bias.value / stderr]
         margin = ax.secondary_yaxis("right")
         margin.set_yticks(places[labelled], ratios[labelled], fontsize="small")
         margin.set_ylabel("debiased / SE" if isinstance(result, Debiased) else "bias / SE")
@@ -104,12 +96,10 @@ def forest(
         entries.append(
             (Patch(color="0.9"), "± 1 SE of the fit" + ("" if fits.all() else ", cut off"))
         )
-    _canvas.signed_scale(ax, "x", reach, linear=units == STANDARD_ERRORS)
+    _finish(ax, bias, reach, entries)
     if stderr is not None and reach.any():
         edge = reach.max() * (1.1 if ax.get_xscale() == "linear" else 1.5)
         ax.set_xlim(-edge, edge)
-    _label(ax, view)
-    _canvas.legend(ax, entries, above=True)
     return ax
 
 
@@ -125,14 +115,14 @@ def debiasing(result: Debiased, *, units: str | None = None, ax: Axes | None = N
         raise SettingTypeError(
             f"plot.debiasing takes the result of fedbias.debias, not {type(result).__name__}."
         )
-    view = _view(result, units)
+    bias, plain = _in_units(result, units)
     ax, _ = _rows(ax, result)
     places, entries = np.arange(len(result.bias)), list[Entry]()
     how = {"prediction": "prediction subtracted", "richardson": "Richardson"}.get(
         result.method, result.method
     )
     how += f", orders {shown(tuple(result.orders))}" if result.orders else ""
-    stages, across = {"before": view.plain, "after": view.bias}, ax.get_yaxis_transform()
+    stages, across = {"before": plain, "after": bias}, ax.get_yaxis_transform()
     for (name, stage), colour, shift in zip(
         stages.items(), _canvas.colours(2), (-0.19, 0.19), strict=True
     ):
@@ -144,40 +134,38 @@ def debiasing(result: Debiased, *, units: str | None = None, ax: Axes | None = N
             values = list(map(_estimate, stage.value, stage.error))
             for place, value in zip(places + shift, values, strict=True):
                 ax.text(1.02, place, value, size="small", va="center", transform=across)
-    reach = np.maximum(view.plain.extent, view.bias.extent)
-    _canvas.signed_scale(ax, "x", reach, linear=units == STANDARD_ERRORS)
-    _label(ax, view)
-    _canvas.legend(ax, entries, above=True)
+    _finish(ax, bias, np.maximum(plain.extent, bias.extent), entries)
     return ax
 
 
-def _label(ax: Axes, view: _View) -> None:
-    ax.set_xlabel(view.label + ("" if ax.get_xscale() == "linear" else " (log scale)"))
+def _finish(ax: Axes, bias: _Bias, reach: Array, entries: list[Entry]) -> None:
+    """Add the horizontal axis, which must reach so far for each coordinate, and the legend."""
+    _canvas.signed_scale(ax, "x", reach, linear=bias.units == STANDARD_ERRORS)
+    label = f"distance from the pooled fit, {UNITS[bias.units]}"
+    scale = "" if ax.get_xscale() == "linear" else " (log scale)"
+    ax.set_xlabel(("bias" if bias.fit_stderr is None else label) + scale)
+    _canvas.legend(ax, entries, above=True)
 
 
-def _view(result: Result | Prediction, units: str | None) -> _View:
+def _in_units(result: Result | Prediction, units: str | None) -> tuple[_Bias, _Bias]:
+    """Return the bias, and the plain bias, which is the same unless the result is debiased."""
     if not np.isfinite(result.bias).all():
         raise SettingError(
             "The run stopped before it had an estimate, so there is nothing to draw."
         )
-    units = chosen_units(units, result._usual_units)
-    if units != WORKING and result.fit is None:
-        raise SettingError(f"units={units!r} needs an objective that was built from a table.")
-    result = result.in_units(WORKING if units == WORKING else ORIGINAL)
+    chosen = chosen_units(units, result._usual_units)
+    result = result.in_units(WORKING if chosen == WORKING else ORIGINAL)
     unit, fit = np.ones_like(result.bias), result.fit
-    if fit is not None and units == STANDARD_ERRORS and not ((unit := fit.stderr) > 0).all():
+    if fit is not None and chosen == STANDARD_ERRORS and not ((unit := fit.stderr) > 0).all():
         raise SettingError("The pooled fit has no standard errors, so give units='original'.")
 
     def scaled(part: Result | Prediction) -> _Bias:
+        ends = np.array(part.interval()) / unit if isinstance(part, Result) else None
         drift = None if part.drift is None else part.drift / unit
-        if isinstance(part, Prediction):
-            return _Bias(part.bias / unit, 0 * unit, None, drift)
-        return _Bias(part.bias / unit, part.stderr / unit, np.array(part.interval()) / unit, drift)
+        pooled = None if fit is None else fit.stderr / unit
+        return _Bias(part.bias / unit, part.stderr / unit, ends, drift, pooled, chosen)
 
-    bias, plain = scaled(result), scaled(result.plain if isinstance(result, Debiased) else result)
-    if fit is None:
-        return _View(bias, plain, None, "bias")
-    return _View(bias, plain, fit.stderr / unit, f"distance from the pooled fit, {UNITS[units]}")
+    return scaled(result), scaled(result.plain if isinstance(result, Debiased) else result)
 
 
 def _estimate(value: float, error: float) -> str:

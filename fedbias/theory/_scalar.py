@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedbias._base import validate as validate
+from fedbias._base.errors import SettingError
 from fedbias._base.validate import Array
 
 from ._factors import has_controls, noise_sources, per_client_share
+
+_MOST_LISTED = 10**7  # local steps, each of which gets an entry
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ def local_moments(
     local_steps: int,
     variance: float,
 ) -> Array:
-    """Return U_h = γ² (hσ² + h²Q) for h = 0 … H, up to O(γ²/N + γ³) (equation 12).
+    """Return U_h = γ² (hσ² + h²Q) for h = 0 … H ≤ 10⁷, up to O(γ²/N + γ³) (equation 12).
 
     U_h = E[(θ_h − x*)²] − E[(x − x*)²] is what h local steps add to a client's second moment.
     Q is `control_moment` for "scaffold" and zero for "fedavg".
@@ -158,7 +161,9 @@ def local_moments(
     """
     step_size = validate.positive("step_size", step_size)
     variance = validate.non_negative("variance", variance)
-    steps = np.arange(validate.count("local_steps", local_steps) + 1, dtype=np.float64)
+    if (count := validate.count("local_steps", local_steps)) > _MOST_LISTED:
+        raise SettingError(f"local_moments lists at most {_MOST_LISTED:,} local steps.")
+    steps = np.arange(count + 1, dtype=np.float64)
     control = control_moment(clients=clients, local_steps=local_steps, variance=variance)
     if not has_controls(algorithm):
         control = 0.0

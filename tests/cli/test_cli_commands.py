@@ -195,6 +195,7 @@ def test_batch_sizes_and_epochs_are_axes():
         (f"run {TABLE} --output patients.csv", "other than an output"),
         ("run --data pat*.csv --target sick --output patients.csv", "other than an output"),
         ("run --output a --checkpoint ./a", "the same file"),
+        ("sweep --workers 1e12", "at most 1,024"),
         ("run --output missing/r", "No such file"),
         ("run --figure patients.csv/f.png", "Not a directory"),
         ("run --figure f.gif", "must end in"),

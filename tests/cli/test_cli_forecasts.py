@@ -66,6 +66,8 @@ def test_tune_reports_all_that_a_deployment_needs(tmp_path):
     assert deployment["centres"] == pytest.approx(centres.to_dict())
     assert deployment["scales"] == pytest.approx(scales.to_dict())
     assert (deployment["batch_size"], deployment["algorithm_options"][:3]) == (8, "mu=")
+    shares = TABLE.site.value_counts(normalize=True).sort_index()
+    assert deployment["weights"] == pytest.approx(shares.tolist(), rel=1e-5)
     assert f"of {len(TABLE)} rows" in found["verdict"]
     printed = invoke("show t --output t.html").stdout
     page = re.sub("<.*?>", " ", (tmp_path / "t.html").read_text("utf-8"))

@@ -96,6 +96,17 @@ def test_a_sweep_and_an_expansion_state_their_units():
     assert "optimiser's units" in repr(law)
 
 
+@pytest.mark.slow
+def test_a_law_with_a_pooled_fit_is_shown_in_the_tables_units():
+    problem = {"objective": logistic(), "algorithm": "fedavg", "local_steps": 2, "noise": "none"}
+    exact = fedbias.predict(**problem, step_size=1e-3)
+    law = dataclasses.replace(fedbias.expand(**problem), fit=exact.fit)
+    rows = law.to_frame().assign(part=lambda terms: terms.value * 1e-3**terms.step_order)
+    summed = rows.groupby("coordinate", sort=False).part.sum()
+    np.testing.assert_allclose(summed, exact.to_frame().bias, rtol=1e-5)
+    assert f"bias[age] = {law.in_units('original').formula(1)}" in repr(law)
+
+
 def test_a_file_that_kept_no_way_back_says_so(result):
     released = dataclasses.replace(result.in_units("original"), _working=None)
     with pytest.raises(fedbias.SettingError, match="no way back"):

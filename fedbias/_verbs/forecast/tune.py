@@ -236,12 +236,13 @@ def _rows(choices: list[Choice]) -> list[dict[str, Any]]:
 def _in_full(choice: Choice, found: Forecast) -> dict[str, Any]:
     """Return what a deployment needs and labels omit: the batch size, and default options."""
     algorithm, noise = choice.federation.algorithm, choice.federation.noise
-    whole = None if found.rows is None else "full"
+    whole, weights = None if found.rows is None else "full", choice.federation.objective.weights
     return {
         "algorithm_options": ", ".join(map("=".join, shown_options(algorithm))) or None,
         "noise_options": ", ".join(map("=".join, shown_options(noise))) or None,
         "batch_size": noise.size if isinstance(noise, RowNoise) else whole,
         "local_steps": choice.described["local_steps"],
+        "weights": "equal" if weights is None else [float(f"{w:.6g}") for w in weights.tolist()],
     }
 
 

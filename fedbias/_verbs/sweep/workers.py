@@ -66,6 +66,7 @@ class Workers:
         self._client = executor if hasattr(executor, "get_executor") else None
         self._executor = executor if self._client is None else executor.get_executor(pure=False)
         self._objectives: dict[int, Any] = {}
+        self._known = registry.available()
 
     def run(
         self, tasks: Mapping[int, Task], advice: str = ""
@@ -100,7 +101,7 @@ class Workers:
         try:
             for key, task in tasks.items():
                 objective = self._shared(task.settings.objective)
-                futures[self._executor.submit(_run_on_worker, _packed(task), objective)] = key
+                futures[self._executor.submit(_run_on_worker, self._packed(task), objective)] = key
             yield {}
             while futures:
                 # A future that is cancelled from outside need not wake those who wait for it.
@@ -133,12 +134,15 @@ class Workers:
             self._objectives[id(objective)] = sent
         return self._objectives[id(objective)]
 
-
-def _packed(task: Task) -> bytes:
-    """Return what a worker needs, but for the objective, which many tasks may share."""
-    plugins = (getattr(task.settings, kind, "") for kind in registry.CONTRACTS)
-    names = [(name, type(p)) for p in plugins if (name := _registered_name(p))]
-    return _pickled((replace(task, settings=replace(task.settings, objective="")), names))
+    def _packed(self, task: Task) -> bytes:
+        """Return what a worker needs, but for the objective, which many tasks may share."""
+        names = []
+        for kind, contract in registry.CONTRACTS.items():
+            if isinstance(plugin := getattr(task.settings, kind, None), contract):
+                name = registry.label(plugin).partition("(")[0]
+                if name in self._known[kind] and registry.lookup(kind, name) is type(plugin):
+                    names.append((name, type(plugin)))
+        return _pickled((replace(task, settings=replace(task.settings, objective="")), names))
 
 
 def _pickled(value: object) -> bytes:
@@ -154,7 +158,8 @@ def _run_on_worker(payload: bytes, objective: bytes) -> Any:
         task, names = pickle.loads(payload)
         settings = replace(task.settings, objective=pickle.loads(objective))
         for name, cls in names:
-            # Results and snapshots call a plugin by its name, which must be the same here.
+            # Results and snapshots call a plugin by its name, which must be the same here. A
+            # worker that outlived another program may have given it away; the numbers hold anyway.
             with contextlib.suppress(FedbiasError):
                 registry.register(name)(cls)
         return task.function(settings, *task.arguments)
@@ -172,13 +177,3 @@ def _require_autograd() -> None:
             "a GPU; start the workers by spawn, as in ProcessPoolExecutor(mp_context="
             f"multiprocessing.get_context('spawn')). It says: {str(error).splitlines()[0]}"
         ) from error
-
-
-def _registered_name(plugin: object) -> str | None:
-    if isinstance(plugin, str):
-        return None
-    name = registry.label(plugin).partition("(")[0]
-    with contextlib.suppress(FedbiasError):
-        if registry.lookup(registry.kind_of(type(plugin)), name) is type(plugin):
-            return name
-    return None
