@@ -19,10 +19,11 @@ from ._words import capital, fold, listing, plural, quote, quoted, spell
 _IDENTIFIER = re.compile(r"(?i)(.*[ _.])?id|index|row([ _.]?(number|names?))?|.*(?-i:[a-z]I[dD])")
 _TIME = re.compile(r"(.*[ _.])?(year|yr|quarter|month|week|day|hour|time|trend|period|age)s?")
 _YEARS = (1600, 2100)
-_TIES = 10  # that whole-number measurements would have on average; then there is always one
+_TIES = 10  # that whole-number measurements would have on average, where none at all is no chance
 _NINES = re.compile(r"-9+[78]?(\.9+)?|9+[789](\.9+)?|-?(77+|88+)")
 _CODES = 3  # looked for at each end, since surveys have "refused", "unknown" and "not asked"
 _FAR = 4  # ranges or steps of the other values, beyond which a repeated value stands alone
+_ABRUPT = 30  # rows from the top of a scale on, times the values that are skipped before 9
 _MANY = 10  # different values, or rows; fewer may be a design such as the doses 1, 10 and 100
 
 
@@ -68,16 +69,16 @@ def _numbers_rows(name: str, values: Array, owner: Codes) -> bool:
     if _IDENTIFIER.fullmatch(name):
         return len(distinct) >= min(rows, _MANY)
     # Time counts rows too, but it is fitted on purpose.
-    if _TIME.fullmatch(fold(name)) or _YEARS[0] <= distinct[0] <= distinct[-1] <= _YEARS[1]:
+    years = _YEARS[0] <= distinct[0] <= distinct[-1] <= _YEARS[1]
+    if years or _TIME.fullmatch(fold(name)) or len(distinct) < _MANY:
         return False
-    if len(distinct) == rows and rows**2 >= 2 * _TIES * (distinct[-1] - distinct[0] + 1):
-        return True
-    # Otherwise, each client, or the whole of a short table, must count from 0 or from 1.
-    if not (distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct) >= _MANY):
-        return False
+    span = distinct[-1] - distinct[0] + 1
+    if len(distinct) == rows:
+        return bool(rows**2 >= 2 * _TIES * span or (span == rows and distinct[0] in (0, 1)))
+    # Each site may number its own rows: then no value occurs twice at one site.
+    pairs = owner * len(distinct) + np.searchsorted(distinct, values)
     sizes = np.bincount(owner)
-    counted = np.arange(rows) - np.repeat(sizes.cumsum() - sizes, sizes) + distinct[0]
-    return len(distinct) == rows or np.array_equal(values[np.lexsort((values, owner))], counted)
+    return bool(sizes @ (sizes - 1) >= 2 * _TIES * span) and len(np.unique(pairs)) == rows
 
 
 def check_codes(columns: Mapping[Column, Values], kept: Mask) -> None:
@@ -120,8 +121,9 @@ def _codes(column: Column, values: Array) -> dict[str, int]:
         if len(rest) < 2 or len(ends) <= len(found):
             continue
         # 9, with 7 or 8 or alone, follows a scale such as 0/1 or 1 to 5 that ends abruptly.
-        scale = rest[-1] <= 6 and (np.diff(rest) == 1).all() and counts[size - high - 1] >= _MANY
-        digits = (7, 8, 9) if scale and (9 in distinct or len(rest) == 2) else ()
+        scale = rest[-1] <= 6 and (np.diff(rest) == 1).all()
+        abrupt = scale and counts[size - high - 1 :].sum() * (8 - rest[-1]) >= _ABRUPT
+        digits = (7, 8, 9) if abrupt and (9 in distinct or len(rest) == 2) else ()
         if all(
             (distinct[i] in digits and distinct[i] > rest[-1] + 1)
             or _is_code(distinct[i], counts[i], rest, column.value_labels)

@@ -136,8 +136,9 @@ def test_the_real_tables_of_two_libraries_are_not_doubted():
         np.random.default_rng(0).permutation(ROWS) + 1000,
         np.arange(ROWS) * 3 // 2,
         np.tile(np.arange(1, 13), 4),
+        np.tile(np.arange(1, 13) * 3 // 2 + 100, 4),
     ],
-    ids=["plain", "shuffled", "with gaps", "within sites"],
+    ids=["plain", "shuffled", "with gaps", "within sites", "within sites, with gaps"],
 )
 def test_a_row_number_is_refused_unless_it_is_asked_for(frame, numbers):
     frame = frame.assign(patient=numbers, x=frame.x.mask(frame.index == 5))
