@@ -1,7 +1,6 @@
 """Softmax regression."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -47,25 +46,6 @@ class Softmax(TableModel):
     select = TableModel.select  # which a new `batch_gradient` does not inherit
 
     _pin: Tensor  # (features,): the curvature given to the mean over classes
-
-    def __init__(
-        self,
-        data: object,
-        *,
-        l2: float = 0.0,
-        weights: object = "rows",
-        site_rows: object = None,
-        **table: Any,
-    ):
-        super().__init__(data, l2=l2, weights=weights, site_rows=site_rows, **table)
-        # This is the curvature of the other directions at x = 0, so the pin sets no time scale.
-        squares = torch.einsum("bpf,bpf,bp->f", *[self._features] * 2, self._pooled_shares())
-        self.register_buffer("_pin", (self._penalty == 0) * squares / len(self.classes))
-        lost = [client["dropped"] for client in self._report["clients"]]
-        if self.dim > _LARGEST_FIT and (any(lost) or self._report["rows_without_client"]):
-            # So large a model has no pooled fit, which would report them.
-            notes = "; ".join(self._report["notes"])
-            warnings.warn(f"Some rows were left out: {notes!r}.", DataWarning, stacklevel=2)
 
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients over the given rows alone."""
@@ -133,6 +113,17 @@ class Softmax(TableModel):
         self.classes = rows.classes
         self.parameter_shapes = tuple((name, (width,)) for name in rows.classes)
         return tuple(f"{name}:{feature}" for name in rows.classes for feature in rows.coordinates)
+
+    def _lay_out(self, rows: fedbias.data.Dataset) -> None:
+        super()._lay_out(rows)
+        # This is the curvature of the other directions at x = 0, so the pin sets no time scale.
+        squares = torch.einsum("bpf,bpf,bp->f", *[self._features] * 2, self._pooled_shares())
+        self.register_buffer("_pin", (self._penalty == 0) * squares / len(self.classes))
+        lost = [client["dropped"] for client in self._report["clients"]]
+        if self.dim > _LARGEST_FIT and (any(lost) or self._report["rows_without_client"]):
+            # So large a model has no pooled fit, which would report them.
+            notes = "; ".join(self._report["notes"])
+            warnings.warn(f"Some rows were left out: {notes!r}.", DataWarning, stacklevel=3)
 
     def _stored(self, features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         return features, (target[..., None] == torch.arange(len(self.classes))).double()
