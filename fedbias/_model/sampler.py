@@ -70,7 +70,7 @@ class Sampler:
         if isinstance(self.noise, RowNoise):
             return float(self.noise.size)
         if isinstance(self.objective, RowObjective) and self.draws_innovations:
-            return self.objective.sizes.double()
+            return self.objective.site_rows.double()
         return torch.nan
 
     def derived(self) -> Iterator[Tensor]:
