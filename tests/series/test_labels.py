@@ -35,6 +35,8 @@ ONE_CHAIN = {
     ),
     "transposed": lambda rows, rounds: frame(rows, rounds).T,
     "xarray": lambda rows, rounds: xr.DataArray(rows, {"step": rounds.astype(str)}, ("step", "k")),
+    "coordinate": lambda rows, rounds: xr.DataArray(rows, {"round": ("t", rounds)}, ("t", "k")),
+    "scalar coordinates": each(lambda x, n: xr.DataArray(x, {"round": n}, "k")),
     "dict": lambda rows, rounds: dict(zip(rounds, rows, strict=True)),
     "files": lambda *run: dict(each(lambda x, n: (f"run3/round_{n}.pt", {"w": x}))(*run)),
     "pairs": each(lambda x, n: (n, [x[:1], x[1]])),
@@ -109,6 +111,7 @@ CHAINS = {
     "no rounds": lambda table: table.sort_index().droplevel("round").reset_index(),
     "wide": lambda table: table.unstack("seed"),
     "stacked": lambda table: table.stack(),
+    "xarray": xr.DataArray,
     "records": lambda table: table.sort_index().reset_index().to_dict("records"),
     "dict": lambda table: {f"seed{n}": part.droplevel(1) for n, part in table.groupby("seed")},
 }

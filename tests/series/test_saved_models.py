@@ -32,6 +32,7 @@ def checkpoint(row, key="model_state_dict"):
         lambda row: checkpoint(row, "classifier"),
         lambda row: state(row) | {"val_loss": torch.tensor(row[0]), "note": "text"},
         lambda row: state(row) | {"mask": MASK.clone(), "causal": MASK == 0},
+        lambda row: state(row) | {"edges": torch.eye(2).to_sparse(), "time": hash(row[0])},
         lambda row: {"module." * int(row[0] > 1) + k: v for k, v in state(row).items()},
     ],
 )

@@ -126,6 +126,7 @@ def outcomes(histories):
         (0, 1, decay(3, np.exp(-1 / 300), 300)),
         (0, 1, decay(3, np.exp(-1 / 300), 300) + decay(50, 0.8, 300)),
         (0.5, 4, decay(-2, np.exp(-1 / 400), 400)),
+        (0, 1, 10 / np.sqrt(np.arange(1, 1001))[:, None]),
         (0, 1, np.linspace(1.5, 0.5, 600)[:, None]),
     ],
 )
@@ -144,6 +145,12 @@ def test_the_error_counts_what_is_left_of_the_fall():
 )
 def test_a_settled_history_is_seldom_called_unsettled(rho, rounds, start):
     assert outcomes(ar1(seed, rho, 1, rounds)[0, :, 0] + start for seed in range(100))[0] <= 0.05
+
+
+@pytest.mark.parametrize("fall", [0, decay(6, np.exp(-1 / 320), 320)])
+def test_settling_shows_in_a_few_dozen_batch_means(fall):
+    batches = ((ar1(seed, 0.5, 1, 320)[0] + fall).reshape(32, -1).mean(1) for seed in range(100))
+    assert outcomes(batches)[0] == pytest.approx(float(np.any(fall)), abs=0.1)
 
 
 def test_identical_chains_have_the_error_of_one():

@@ -132,7 +132,7 @@ def buffers_among(entries: Mapping[str, Array]) -> set[str]:
     """
     names, arrays = list(entries), [*entries.values(), np.zeros((0, 0))]
     found = {name for name in names if _BUFFER.search(name)}
-    listed = all(name.removeprefix("arr_").isdigit() for name in names)
+    listed = all(name.rpartition(".")[2].removeprefix("arr_").isdigit() for name in names)
     listed &= len({entry.shape for entry in entries.values()}) > 1
     for end in range(2, (len(names) + 1) * listed):
         variance, following = arrays[end - 1 : end + 1]
@@ -153,6 +153,6 @@ def share_memory(first: Any, second: Any) -> bool:
         if hasattr(one, "data_ptr") and hasattr(other, "data_ptr")
         else isinstance(one, np.ndarray) and np.shares_memory(one, other)
         for one, other in zip(*entries, strict=False)
-        if "float" in str(getattr(one, "dtype", type(one)))
+        if "float" in str(getattr(one, "dtype", type(one))) and not getattr(one, "is_sparse", 0)
     ]
     return bool(shared) and all(shared)

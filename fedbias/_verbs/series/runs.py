@@ -2,7 +2,8 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ def read(saved: Any, what: str, level: int = 0, lists: Sequence[bool] = ()) -> R
     `lists` says of the outermost lists or dicts whether they run over rounds or chains, or are
     models. Beyond that, their contents tell.
     """
-    saved = list(saved) if isinstance(saved, Iterator) else saved
+    saved = list(saved) if isinstance(saved, Iterator | ValuesView | deque) else saved
     if isinstance(saved, str | os.PathLike):
         raise SettingTypeError(
             f"{what} must hold the numbers, and not name a file; load it first, as with "
@@ -89,7 +90,8 @@ def read_model(model: Any, what: str) -> Run:
     parts, beside = models.entries_of(model, what)
     labels = {}
     for name, part in (parts | beside).items():
-        if role_of(name) != DIM and "." not in name and getattr(part, "ndim", 0) == 0:
+        counts = role_of(name) != DIM and "." not in name and "time" not in name  # not the clock
+        if counts and getattr(part, "ndim", 0) == 0:
             value = part.item() if hasattr(part, "item") else part
             if isinstance(value, str | int) or ("round" in name and isinstance(value, float)):
                 labels[name] = value
@@ -105,8 +107,9 @@ def read_model(model: Any, what: str) -> Run:
 def _is_numeric(part: Any) -> bool:
     if isinstance(part, list | tuple):
         return bool(part) and _is_numeric(part[0])
-    is_text = getattr(getattr(part, "dtype", None), "kind", "") in ("U", "S")
-    return isinstance(part, numbers.Number) or (models.is_array(part) and not is_text)
+    kind, layout = getattr(getattr(part, "dtype", None), "kind", ""), getattr(part, "layout", "")
+    dense = models.is_array(part) and kind not in ("U", "S") and "sparse" not in str(layout)
+    return dense or isinstance(part, numbers.Number)
 
 
 def _entry(given: Any, what: str, masks: bool = False) -> Entry:
@@ -123,7 +126,7 @@ def _entry(given: Any, what: str, masks: bool = False) -> Entry:
 def _is_pairs(saved: Any) -> bool:
     """Recognise a list of (round, value), as Flower's histories are."""
     return isinstance(saved, list) and all(
-        isinstance(item, tuple) and [type(part) is int for part in item] == [True, False]
+        isinstance(item, tuple) and [isinstance(a, int | np.integer) for a in item] == [True, False]
         for item in saved
     )
 
@@ -139,15 +142,16 @@ def _is_sequence(saved: Any, level: int, known: bool | None) -> bool:
     """Say whether `saved` runs over rounds or chains, and is neither a model nor an array."""
     if not (isinstance(saved, Mapping | list | tuple) and saved) or known is False:
         return False
+    many = len(saved) >= FEWEST_ROUNDS
     if isinstance(saved, Mapping):
-        if all(isinstance(key, numbers.Integral) for key in saved):
-            return True
-        return (axis := numbered(saved)) is not None and (known or role_of(axis.name) != DIM)
+        axis, counted = numbered(saved), all(isinstance(key, int | np.integer) for key in saved)
+        if not (counted or (axis and (known or role_of(axis.name) != DIM))):
+            return False
+        return known or many or len({*map(_shapes, saved.values())}) == 1
     if _is_pairs(saved) or not models.parts_of(saved):
         return _is_pairs(saved)
     if known or level > 1:
         return bool(known)
-    many = len(saved) >= FEWEST_ROUNDS
     if not any(map(models.is_array, saved)):
         return many or len({*map(_shapes, saved)}) == 1
     # Many vectors of one length are more likely a chain's rounds than a model's layers.
@@ -241,7 +245,11 @@ def _read_table(table: Any, what: str) -> Run:
 
 
 def _read_xarray(saved: Any, what: str) -> Run:
-    alone = models.is_instance(saved, "xarray", "DataArray")
+    """Read a DataArray or a Dataset, in which any coordinate may label rounds or chains."""
+    alone, saved = models.is_instance(saved, "xarray", "DataArray"), saved.unstack()
+    found = {name: each for name, each in saved.coords.items() if role_of(name) != DIM}
+    along = {each.dims[0]: name for name, each in found.items() if each.ndim == 1}
+    saved = saved.swap_dims({dim: name for dim, name in along.items() if role_of(dim) == DIM})
     variables = {"x" if saved.name is None else saved.name: saved} if alone else saved.data_vars
     entries = {
         str(name): _entry(each.to_numpy(), f"{name!r} in {what}")._replace(
@@ -254,7 +262,7 @@ def _read_xarray(saved: Any, what: str) -> Run:
         data = {name: new[str(name)] for name in variables}
         return saved.copy(data=data.popitem()[1] if alone else data)
 
-    return Run(entries, restore)
+    return Run(entries, restore, labels={n: c.item() for n, c in found.items() if c.ndim == 0})
 
 
 def stacked(runs: Sequence[Run], names: Sequence[str]) -> dict[str, Entry]:
@@ -263,10 +271,11 @@ def stacked(runs: Sequence[Run], names: Sequence[str]) -> dict[str, Entry]:
     columns: dict[str, list[Entry]] = {key: [] for key in first}
     for run, name in zip(runs, names, strict=True):
         own, problem = [*run.entries.values()], f"{name} must have the same entries as {names[0]}"
-        alone = runs[0].model_axes is None and len(own) == len(first) == 1
-        for key, at in zip(
-            first, [0] if alone else matched(first, run.entries, problem), strict=True
-        ):
+        if (run.model_axes is None) != (runs[0].model_axes is None):
+            raise DataError(f"{problem}, but only one of them is made of models.")
+        alone = run.model_axes is None and len(own) == len(first) == 1
+        places = [0] if alone else matched(first, run.entries, problem)
+        for key, at in zip(first, places, strict=True):
             values = _aligned(own[at], first[key], f"{names[0]} and {name}")
             if (shape := first[key].values.shape) != values.shape:
                 raise DataError(

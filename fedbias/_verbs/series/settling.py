@@ -12,7 +12,8 @@ _STARTS = 64  # that are tried, each about a tenth later than the last
 # A transient too small to detect can still shift the mean, so the burn-in goes on past the first
 # start that passes: by this factor, and by so many correlation times.
 _BEYOND, _TIMES_BEYOND = 1.5, 2
-_DECAYS = np.geomspace(1 / 64, 1, 13)  # time constants that are tried, as shares of the rounds
+_DECAYS = np.geomspace(1 / 1024, 1, 21)  # time constants that are tried, as shares of the rounds
+_POWERS = (0.5, 1)  # of 1 / t, at which gradient methods approach a flat optimum
 _MATTERS = 2  # standard errors of the mean, from which a remaining shift is reported
 _CONTRADICTS = 2.5  # standard errors by which the kept rounds must be flatter than a fitted decay
 
@@ -59,9 +60,9 @@ def transient_rounds(series: Array, false_alarm: Array | float) -> NDArray[np.in
 def remaining_shift(series: Array, burn_in: int, false_alarm: float) -> Array:
     """Return how far a slow approach still shifts the mean after `burn_in`; 0 if none is seen.
 
-    A slow fall hides in the noise of the kept rounds, but not in that of all rounds. So a decay
-    a exp(−t / τ) is fitted from earlier starts too, and counts unless the kept rounds are too flat
-    for it. The noise is measured about a line, or the fall itself would pass for slow noise.
+    A slow fall hides in the noise of the kept rounds, but not in that of all rounds. So decays
+    are fitted from earlier starts too, and the best counts unless the kept rounds are too flat for
+    it. The noise is measured about a line, or the fall itself would pass for slow noise.
     """
     from scipy.special import stdtrit
 
@@ -82,7 +83,10 @@ def remaining_shift(series: Array, burn_in: int, false_alarm: float) -> Array:
 
     shift = np.zeros(len(series))
     for start in {0, *(burn_in // 2**halvings for halvings in range(4))}:
-        decays = np.exp(-np.linspace(0, 1, rounds - start) / _DECAYS[:, None])
+        times = np.linspace(0, 1, rounds - start) / _DECAYS[:, None]
+        # Only the whole of a clear fall tells a power law from an exponential.
+        powers = _POWERS if burn_in and not start else ()
+        decays = np.vstack([np.exp(-times), *((1 + times) ** -power for power in powers)])
         (amplitudes, errors), (late, late_errors) = fit(decays, start), fit(decays, burn_in)
         best = (abs(amplitudes) / errors).argmax(1)
         chosen = np.arange(len(best)), best

@@ -149,7 +149,7 @@ def rounding_error(series: Array) -> Array:
     distinct = gaps > _FEW_VALUES * ROUND_OFF * size[:, None]
     finest = np.where(distinct, gaps, np.inf).min(1)
     steps = distinct.sum(1)
-    few = steps < min(_FEW_VALUES, draws.shape[1] / 2)
+    few = steps < min(_FEW_VALUES, series.shape[2] / 2)
     rounded = few & (finest <= _COARSEST * size) & np.ptp(series, 2).any(1)
     # Among a handful of values every gap is the grid's; among more, the widest lies in a tail.
     spacing = np.where(steps < _HANDFUL, gaps.max(1), finest)[rounded]
