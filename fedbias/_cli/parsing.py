@@ -189,7 +189,7 @@ def _plugin(kind: str, given: Any, table: Mapping[str, Any]) -> Any:
 
 def _by_client(option: Option, text: str) -> Any:
     """Read "a=1,b=2" as numbers by name, and "1,2" as numbers in the clients' order."""
-    if "=" not in text and "," not in text:
+    if option.name == "weights" and "=" not in text and "," not in text:  # a word, such as "equal"
         return text
     parts = [part.rpartition("=") for part in text.split(",")]
     numbers = [_number(option, number) for _, _, number in parts]
