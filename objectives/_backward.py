@@ -27,6 +27,16 @@ _CHECKED_AT_ONCE, _MAPPED_AT_ONCE = 256, 16  # rows
 _LARGE = 2**20  # a power of two, which scales a gradient without round-off
 _DOUBLE = 1e-9  # the round-off allowed to float64, since a scripted part may stay in float32
 _ROUNDING = 0.05  # relative: bfloat16 changes a gradient by a hundredth or two
+# What a failure of the user's code means, at each step.
+_AS_GIVEN = (
+    "They must run as they would in training, in the module's own precision; if they need "
+    "float64, call module.double() first."
+)
+_IN_FLOAT64 = (
+    "They run as given, but not in float64, in which they are measured; take the fixed dtypes out "
+    "of any part that is scripted or outside torch, or give it unscripted."
+)
+_BY_ROW = "The loss must take a batch of any size, since each row's loss is needed."
 
 
 def verify(model: Model, module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> None:
@@ -37,25 +47,21 @@ def verify(model: Model, module: nn.Module, loss: Loss, inputs: Tensor, targets:
     batch = inputs[first], targets[first]
     near, *far = (model.start + d * stream.normal(model.start.shape) for d in _DISTANCES)
     training = _Training(model, module, loss, model.converted(*batch))
-    with left_as_it_was(training.layers), uncompiled():
+    with trial(inputs), left_as_it_was(training.layers), uncompiled():
         theirs = training.steady_gradient(near)
         far = [x for x in (*far, training.descended(near)) if training.tried(x)[0] < math.inf]
         for x in (near, *far):
             training.compare(x)
     model.widen()
-    change = (autograd(model.mean_loss, near, *batch) - theirs).norm() / theirs.norm()
-    if change > _ROUNDING:
-        raise PluginError(
-            f"The gradient changes by {change:.0%} in float64, in which it is measured, so "
-            "training depends on the precision; scale the inputs and the targets, or call "
-            "module.double()."
-        )
-    _choose_mapping(model, near, *(part[:_MAPPED_AT_ONCE] for part in batch))
-    for x in (near, *far):
-        _require_mean(model, x, *batch, len(first))
-        _require_mean(model, x, *batch, 2)
-    for rows in others:
-        _require_mean(model, near, inputs[rows], targets[rows], len(rows))
+    with trial(inputs, _IN_FLOAT64):
+        _require_alike(autograd(model.mean_loss, near, *batch), theirs)
+    with trial(inputs, _BY_ROW):
+        _choose_mapping(model, near, *(part[:_MAPPED_AT_ONCE] for part in batch))
+        for x in (near, *far):
+            _require_mean(model, x, *batch, len(first))
+            _require_mean(model, x, *batch, 2)
+        for rows in others:
+            _require_mean(model, near, inputs[rows], targets[rows], len(rows))
 
 
 class _Training:
@@ -95,7 +101,8 @@ class _Training:
         self._require_unchanged(values)
         # A count of passes may matter only after many, as at the end of a warm-up.
         for (layer, name), count in self._counts().items():
-            vars(layer)[name] += _LARGE * (count - counts.get((layer, name), count))
+            if count != (before := counts.get((layer, name), count)):
+                vars(layer)[name] += _LARGE * (count - before)
         with draws_undone() as drawn:
             second = self.backward(x)[1]
         if drawn or not (second - first).norm() <= self._round_off**0.75 * first.norm():
@@ -176,12 +183,12 @@ class _Training:
                     "Parameter in both places, and transpose it in forward if need be."
                 )
 
-    def _counts(self) -> dict[tuple[nn.Module, str], int]:
+    def _counts(self) -> dict[tuple[nn.Module, str], float]:
         return {
             (layer, name): value
             for layer in self.layers.modules()
             for name, value in vars(layer).items()
-            if type(value) is int
+            if type(value) in (int, float)
         }
 
     def _require_unchanged(self, before: dict[str, Tensor]) -> None:
@@ -206,6 +213,15 @@ def _differs(
         return False
     nudged = x * (1 + eps * Stream(1).normal(x.shape))
     return bool(gap > (gradient(nudged) - gradient(x)).norm())
+
+
+def _require_alike(wide: Tensor, own: Tensor) -> None:
+    if (wide - own).norm() > _ROUNDING * own.norm():
+        raise PluginError(
+            f"The gradient changes by {(wide - own).norm() / own.norm():.0%} in float64, in which "
+            "it is measured, so training depends on the precision; scale the inputs and the "
+            "targets, or call module.double()."
+        )
 
 
 def _choose_mapping(model: Model, x: Tensor, inputs: Tensor, targets: Tensor) -> None:
@@ -273,7 +289,7 @@ def _finite(gradient: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def trial(inputs: Tensor) -> Iterator[None]:
+def trial(inputs: Tensor, advice: str = _AS_GIVEN) -> Iterator[None]:
     """Call the user's code for the first time, and leave the random generators as they were."""
     try:
         with draws_undone():
@@ -289,5 +305,5 @@ def trial(inputs: Tensor) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise PluginError(
             f"The module or its loss, on inputs whose rows have shape {tuple(inputs.shape[1:])}, "
-            f"failed with {type(error).__name__}: {reason}."
+            f"failed with {type(error).__name__}: {reason}. {advice}"
         ) from error

@@ -88,9 +88,11 @@ class Model(nn.Module):
             [p.detach().cpu().double().flatten() for p in self._originals.values()]
         )
         # A pruned layer's weight is computed from others, and torch copies no such tensor.
-        computed = {id(t): t.detach().clone() for t in tensors(module).values() if t.grad_fn}
+        memo = {id(t): t.detach().clone() for t in tensors(module).values() if t.grad_fn}
+        of_a_module = isinstance(getattr(loss, "__self__", loss), nn.Module)
         try:
-            self.module, self.criterion = copy.deepcopy((module, loss), computed)
+            self.module = copy.deepcopy(module, memo)
+            self.criterion: Loss = copy.deepcopy(loss, memo) if of_a_module else loss
         except (RuntimeError, TypeError) as error:
             raise PluginError(
                 f"The module or the loss cannot be copied ({error}); delete the attribute that "

@@ -1,5 +1,6 @@
 """Running a user's torch code on other tensors than those it holds."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -43,6 +44,8 @@ class StandIns(TorchFunctionMode):
         elif function in _OF_A_DIFFERENCE:
             difference = args[0] - args[1]
             args = difference, torch.zeros_like(difference), *args[2:]
+        elif function is functional.gaussian_nll_loss and isinstance(args[2], Tensor):
+            function = _gaussian_nll_loss
         result = function(*args, **kwargs)
         return self._stand_in(result) if isinstance(result, Tensor) else result
 
@@ -59,3 +62,13 @@ class StandIns(TorchFunctionMode):
         if value is torch.FloatTensor and torch.float32 in self._narrow:
             return torch.DoubleTensor
         return torch.float64 if isinstance(value, torch.dtype) and value in self._narrow else value
+
+
+def _gaussian_nll_loss(
+    mean: Tensor, target: Tensor, variance: Tensor, full: bool, eps: float, reduction: str
+) -> Tensor:
+    """Torch's own branches on the sign of the variance, which `vmap` cannot follow."""
+    variance = variance if variance.ndim == mean.ndim else variance[..., None]
+    variance = variance + (variance.clamp(min=eps) - variance).detach()
+    losses = (variance.log() + (mean - target) ** 2 / variance + full * math.log(2 * math.pi)) / 2
+    return {"none": losses, "mean": losses.mean(), "sum": losses.sum()}[reduction]

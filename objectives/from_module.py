@@ -86,10 +86,7 @@ class FromModule(RowObjective):
         with trial(sample[0]):
             require(_COPIES / 2 * self._model.activations(sample[0][[0, -1]]))
         self._lay_out(*stacked(clients, size), counts)
-        with trial(sample[0]):
-            verify(
-                self._model, module, loss, *(t.flatten(0, 1) for t in (self._inputs, self._targets))
-            )
+        verify(self._model, module, loss, self._inputs.flatten(0, 1), self._targets.flatten(0, 1))
         self.initial_point, self.unique_optimum = self._model.start, self._model.convex
         self.parameter_shapes = self._model.shapes
         self.coordinates = tuple(

@@ -149,6 +149,15 @@ def layers():
     return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
 
 
+def scripted_loss():
+    return torch.jit.script(nn.MSELoss())
+
+
+class Narrowing(nn.Linear):
+    def forward(self, inputs):
+        return inputs.float() @ self.weight.T + self.bias
+
+
 def on_weight(hook):
     return changed(lambda net: net.first.weight.register_hook(hook))
 
@@ -201,6 +210,10 @@ RUNS = {
         then(lambda y: 0.5 + y / 10),
         lambda y, t: nn.functional.binary_cross_entropy(y.clamp(max=5), t.sigmoid()),
     ),
+    "one variance a row": lambda: (
+        Net(),
+        lambda y, t: nn.functional.gaussian_nll_loss(y, t, y[:, 0].exp(), full=True, eps=0.8),
+    ),
     "shared outputs": lambda: (
         Net(lambda m, x: (m.plainly(x), m.last.bias.square().sum(), None)),
         lambda outputs, t: mse_loss(outputs[0], t) + outputs[1],
@@ -211,6 +224,7 @@ RUNS = {
     ).eval(),
     "DataParallel": lambda: nn.DataParallel(Net()),
     "scripted": lambda: torch.jit.script(layers()),
+    "scripted loss": lambda: (Net(), scripted_loss()),
     "traced": lambda: torch.jit.trace(layers(), torch.ones(2, 4)),
     "compiled": lambda: torch.compile(layers(), backend="aot_eager"),
     "compiled part": lambda: then(torch.compile(lambda y: y.sin(), backend="aot_eager")),
@@ -324,6 +338,11 @@ REFUSED = {
     ),
     "checkpoint": (lambda: checkpointed(False), "turn checkpointing off"),
     "reentrant checkpoint": (lambda: checkpointed(True), "turn checkpointing off"),
+    "scripted cast": (lambda: torch.jit.script(Narrowing(4, 3)), "not in float64.*unscripted"),
+    "needs float64": (
+        lambda: then(lambda y: y @ torch.eye(3).double()),
+        r"module.double\(\) first",
+    ),
     "lock": (lambda: Net(lock=threading.Lock()), "cannot be copied.*lock"),
 }
 
