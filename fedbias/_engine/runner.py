@@ -21,7 +21,7 @@ from fedbias._model.round.inputs import Inputs, at
 from .fusion import Compiler, Sums
 from .stepper import Stepper
 
-_RUNAWAY = 1e9  # times the start and a round's move: a size that no stable method passes through
+_RUNAWAY = 1e6  # times the start and a round's move: a size that no stable method passes through
 
 # Draws a block of inputs, given its number and its (rounds, chains).
 Draw = Callable[[int, tuple[int, int]], Inputs]
