@@ -29,6 +29,9 @@ P = ParamSpec("P")
 S = TypeVar("S")
 R = TypeVar("R")
 
+# Past these a call would take days, so it is more likely to be a slip.
+MOST_ROUNDS, MOST_LOCAL_STEPS = 10**9, 10**5
+
 # For names whose nearest setting would mislead.
 _HINTS = {
     "batch_size": "; use noise=fedbias.noise.Minibatch(size)",
@@ -191,11 +194,12 @@ class RunSettings(SimulationSettings):
 class DebiasSettings(RunSettings):
     """A measurement of a corrected estimate."""
 
-    method: Literal["richardson", "jackknife", "auto", "prediction"] = setting(
-        "richardson",
+    method: Literal["richardson", "jackknife", "auto", "prediction"] | None = setting(
+        None,
         "text",
         "'richardson' extrapolates in γ; 'jackknife' splits the batches; 'auto' chooses between "
-        "them; 'prediction' subtracts the prediction.",
+        "them; 'prediction' subtracts the prediction. By default 'auto', or with orders "
+        "'richardson'.",
     )
     orders: Sequence[float] | None = setting(
         None, "numbers", "The powers of γ to cancel; by default chosen, or none for the jackknife."

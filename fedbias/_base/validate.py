@@ -53,8 +53,8 @@ def probability(name: str, value: object) -> float:
     return number
 
 
-def count(name: str, value: object, minimum: int = 1) -> int:
-    """Return `value` as an int of at least `minimum`. A whole float such as 1e5 is accepted.
+def count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+    """Return `value` as an int within the limits. A whole float such as 1e5 is accepted.
 
     >>> count("rounds", 1e5)
     100000
@@ -68,6 +68,8 @@ def count(name: str, value: object, minimum: int = 1) -> int:
         whole = int(number)
     if whole < minimum:
         raise SettingError(f"{name} must be at least {minimum}, not {whole}.")
+    if whole > maximum:
+        raise SettingError(f"{name} must be at most {maximum:,}, not {whole:,}.")
     return whole
 
 

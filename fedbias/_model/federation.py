@@ -16,7 +16,13 @@ from torch import Tensor
 from fedbias._base import memory, validate
 from fedbias._base.errors import PluginError, SettingError, SettingTypeError
 from fedbias._base.progress import Progress
-from fedbias._base.settings import Availability, Epochs, FederationSettings, PerClient
+from fedbias._base.settings import (
+    MOST_LOCAL_STEPS,
+    Availability,
+    Epochs,
+    FederationSettings,
+    PerClient,
+)
 from fedbias._base.validate import Array
 from fedbias._contracts import registry
 from fedbias._contracts.algorithm import Algorithm
@@ -199,6 +205,7 @@ def resolve(settings: FederationSettings, *, allow_infinite: bool = False) -> Fe
         participation = None if (chances == 1).all() else Availability(chances)
     _check_support(algorithm, isinstance(steps, PerClient), participation is not None)
     most = steps if isinstance(steps, int) else max(steps.steps)
+    validate.count("local_steps", most, maximum=MOST_LOCAL_STEPS)
     sampler = Sampler(noise, objective, most, device)
     start, optimum = (
         None

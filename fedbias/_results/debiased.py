@@ -12,7 +12,7 @@ from fedbias._base.validate import Array
 
 from .base import half_width, headline
 from .blocks import Block, Columns, Note, Verdict
-from .result import Result
+from .result import Result, standard_error
 
 _BATCHES = {None: "", 0: ", half 0", 1: ", half 1"}
 
@@ -91,38 +91,54 @@ class Debiased(Result):
 
     @property
     def break_even_rounds(self) -> float:
-        """The averaged rounds, in all, before which the plain estimate's squared error is smaller.
+        """The averaged rounds, in all, before which a plain run on as many rows does better.
+
+        The jackknife reads several times the rows of a round, so its rival has batches that many
+        times as large. With V/T the variance of an average over T rounds and b the bias, it is
+
+            (V_cured − V_rival) / (|b_rival|² − |b_cured|²)
 
         It is 0 if the cure is not seen to add variance, and infinite if not seen to remove bias.
-        Otherwise, with V/T the variance of an average over T rounds and b the bias, it is
-
-            (V_cured − V_plain) / (|b_plain|² − |b_cured|²)
         """
-        cured = self._unconverted
-        added = np.subtract(*(squares.mean() for squares in self._squares()))
+        cured, (own, plain) = self._unconverted, self._squares()
+        added, rival = own - plain, cured.plain.per_chain
+        if self.method == "jackknife":
+            # Half a batch adds the gradient noise's shift and its variance once more, so the halves
+            # show how much of both a larger batch takes away.
+            spared, (first, second) = 1 - 1 / self._larger_batch, cured.levels[1:3]
+            rival = rival - spared * ((first.per_chain + second.per_chain) / 2 - rival)
+            if first.averages is not None and second.averages is not None:
+                added = added + spared * self._shares((first.averages - second.averages) / 2)
         # Sampling error inflates a measured square by its variance.
         after, before = (
-            max(float(r.bias @ r.bias - r.stderr @ r.stderr), 0.0) for r in (cured, cured.plain)
+            max(float(np.sum(bias**2 - stderr**2)), 0.0)
+            for bias, stderr in (
+                (cured.bias, cured.stderr),
+                (rival.mean(0), standard_error(rival, cured.plain.floor)),
+            )
         )
-        if math.isnan(added):
+        if math.isnan(added.mean()):
             return math.nan
         if not after < before:
             return math.inf
-        seen = self.variance_ratio - 1 > half_width(
-            np.array(self.variance_ratio_stderr), self.chains
-        )
-        return float(added / (before - after)) if seen else 0.0
+        seen = added.mean() > half_width(standard_error(added, np.zeros(())), self.chains)
+        return float(added.mean() / (before - after)) if seen else 0.0
+
+    @property
+    def _larger_batch(self) -> float:
+        """The factor on a plain run's batches at which it reads as many rows in as many rounds."""
+        return self.cost_in_rows / self.cost_in_rounds
 
     def _squares(self) -> tuple[Array, Array]:
         """Return each chain's share of the cured and plain variances, times the rounds in all."""
         cured, plain = self._unconverted.averages, self._unconverted.plain.averages
         if cured is None or plain is None:
             return np.full(self.chains, np.nan), np.full(self.chains, np.nan)
-        cured, plain = (
-            np.square(a - a.mean(0)).sum(1) * self.rounds * self.chains / (self.chains - 1)
-            for a in (cured - cured[0], plain - plain[0])
-        )
-        return self.cost_in_rounds * cured, plain
+        return self.cost_in_rounds * self._shares(cured), self._shares(plain)
+
+    def _shares(self, averages: Array) -> Array:
+        deviations = averages - averages[0] - (averages - averages[0]).mean(0)
+        return np.asarray(np.square(deviations).sum(1) * self.rounds / (1 - 1 / self.chains))
 
     def _frame(self) -> dict[str, Any]:
         columns = {k: v for k, v in super()._frame().items() if k not in ("predicted", "drift")}
@@ -174,13 +190,14 @@ class Debiased(Result):
         if not self.rounds or math.isnan(self.variance_ratio):
             yield Verdict(cost)
             return
-        pays = "the plain estimate is always the better one, as far as this measurement shows"
+        rival = "the plain estimate"
+        if self._larger_batch > 1:
+            rival = f"a plain run with batches {self._larger_batch:g} times as large"
+        pays = f"{rival} is always the better one, as far as this measurement shows"
         if (rounds := self.break_even_rounds) <= 1:
-            pays = "the cure pays at any length"
+            pays = f"the cure is better than {rival} at any length"
         elif math.isfinite(rounds):
             even = math.ceil(float(f"{rounds:.2g}"))
-            pays = f"the plain estimate is the better one below {even:,} rounds"
+            pays = f"{rival} is the better one below {even:,} rounds, and the cure above"
         ratio = with_error(self.variance_ratio, self.variance_ratio_stderr)
-        yield Verdict(
-            f"{cost} At equal rounds it has {ratio} times the plain variance, and {pays}."
-        )
+        yield Verdict(f"{cost} It has {ratio} times the plain variance. At equal rows, {pays}.")

@@ -47,7 +47,7 @@ def test_subtracting_the_prediction():
 @pytest.mark.slow
 @pytest.mark.parametrize("clients", [1, 128])
 def test_the_chosen_orders_help_and_are_explained(clients):
-    result = fedbias.debias(**MANY | {"clients": clients})
+    result = fedbias.debias(**MANY | {"clients": clients}, method="richardson")
     assert abs(result.bias) < abs(result.plain.bias) / 5
     assert (1 in result.orders) == (clients == 1)
     assert f"orders={result.orders}" in result.reason
@@ -55,7 +55,8 @@ def test_the_chosen_orders_help_and_are_explained(clients):
 
 @pytest.mark.slow
 def test_a_further_level_is_taken_where_the_prediction_is_rough_but_the_gain_is_clear():
-    result = fedbias.debias(algorithm="fedavg", step_size=1 / 16, clients=16, rtol=0.01)
+    problem = {"algorithm": "fedavg", "step_size": 1 / 16, "clients": 16}
+    result = fedbias.debias(**problem, method="richardson", rtol=0.01)
     assert abs(result.bias) < abs(result.plain.bias) / 10
 
 
@@ -104,7 +105,7 @@ def test_the_remaining_bias_has_slopes_one_two_and_three(problem):
 @pytest.mark.slow
 def test_a_round_that_cannot_be_predicted_is_still_extrapolated():
     problem = {"algorithm": Transformed(lambda g: g.detach()), "step_size": 0.04, "clients": 2}
-    result = fedbias.debias(**problem, rounds=2000)
+    result = fedbias.debias(**problem, method="richardson", rounds=2000)
     assert (result.orders, result.estimator) == ((1, 2), "balance")
     assert abs(result.bias) < abs(result.plain.bias) / 5
     with pytest.raises(fedbias.NotSmoothError):

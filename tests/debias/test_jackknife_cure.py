@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from cases import LocalMomentum, Transformed, sampled, toy, uneven, z_scores
-from fedbias.noise import Gaussian, Minibatch, Rademacher, Reshuffle
+from fedbias.noise import Gaussian, Minibatch, Rademacher, Reshuffle, TwoPoint
 from job_support import SMALL, assert_same
 from plugin_problems import curved
 from row_problems import Rows
@@ -30,7 +30,7 @@ def test_on_logcosh_it_leaves_a_thousandth_and_adds_no_variance():
     assert z_scores(result.plain, -1.556544156e-04, 1.1e-10) < 4  # logcosh.csv
     assert size(result) + 4 * result.stderr[0] < size(result.plain) / 1000
     assert abs(result.variance_ratio - 1) + 4 * result.variance_ratio_stderr < 0.05
-    assert (result.cost_in_rounds, result.cost_in_rows, result.break_even_rounds) == (1, 2, 0)
+    assert (result.cost_in_rounds, result.cost_in_rows) == (1, 2)
     assert result.total_rounds == result.burn_in + result.rounds
     assert (result.halves, result.weights.tolist()) == ((None, 0, 1), [2, -0.5, -0.5])
     assert result.levels[2].settings["noise"] == "half 1 of rademacher"
@@ -130,10 +130,10 @@ def test_auto_takes_the_cure_that_suits_and_says_why(problem, method, orders, wo
 
 
 @pytest.mark.slow
-def test_without_a_prediction_auto_goes_by_a_pilot_run():
+def test_without_a_prediction_auto_goes_by_a_trial_run():
     problem = {"algorithm": Transformed(lambda g: g.detach()), "step_size": 0.04, "clients": 2}
     result = fedbias.debias(**problem, rounds=500, method="auto")
-    assert "pilot run's shares" in result.reason
+    assert "trial run's shares" in result.reason
     assert size(result) + 4 * result.stderr[0] < size(result.plain) / 3
 
 
@@ -193,6 +193,64 @@ def test_the_cost_of_an_extrapolation_is_that_of_plain_loops_at_equal_rounds():
     ]
     assert squares[1] == pytest.approx(squares[0], rel=error)
     assert f"better one below {float(f'{even:.2g}'):,.0f} rounds" in repr(result)
+
+
+@pytest.mark.slow_beyond(1)
+@pytest.mark.parametrize(
+    ("problem", "noise", "larger"),
+    [
+        ({"clients": 8, "step_size": 0.1}, Gaussian(1.0), Gaussian(0.5**0.5)),
+        (ROWS, Minibatch(4), Minibatch(8)),
+        ({"clients": 4, "participation": 2, "step_size": 0.1}, Gaussian(1.0), Gaussian(0.5**0.5)),
+    ],
+    ids=["additive", "rows", "sampled clients"],
+)
+@pytest.mark.filterwarnings("ignore::fedbias.ApproximationWarning")
+def test_the_jackknife_breaks_even_with_a_run_on_batches_twice_as_large(problem, noise, larger):
+    effort = {"chains": 512, "rounds": 300, "estimator": "balance"}
+    cured = fedbias.debias(**problem, **effort, noise=noise, method="jackknife")
+    rival = fedbias.run(**problem, **effort, noise=larger, seed=1)
+    even = cured.break_even_rounds
+    squares = [size(r) ** 2 + r.averages.var(0).sum() * r.rounds / even for r in (cured, rival)]
+    assert squares[0] == pytest.approx(squares[1], rel=4 * 2 / 512**0.5)
+    assert cured.averages.var(0).sum() > rival.averages.var(0).sum()
+    assert "batches 2 times as large is the better one below" in repr(cured)
+
+
+class LocalAdam(fedbias.Algorithm):
+    def forward(self, state, round_):
+        def step(value, index):
+            theta, square = value
+            gradient = round_.gradient(theta, index)
+            square = 0.5 * square + 0.5 * gradient**2
+            return theta - round_.step_size * gradient / (square.sqrt() + 1e-3), square
+
+        return {"x": round_.average(round_.repeat(step, (state["x"], 0 * state["x"]))[0])}
+
+
+@pytest.mark.slow
+def test_it_does_not_blame_drift_or_sampling_where_there_is_neither():
+    problem = {"algorithm": LocalAdam(), "noise": TwoPoint(0.2), "clients": 2, "step_size": 0.1}
+    with pytest.warns(fedbias.ApproximationWarning, match="does not scale with that") as seen:
+        fedbias.debias(**problem, chains=32, rounds=400, method="jackknife")
+    assert not any(word in str(seen[0].message) for word in ("drift", "sampling"))
+
+
+def test_with_neither_method_nor_orders_the_cure_is_chosen():
+    result = fedbias.debias(**SHORT)
+    assert (result.method, result.orders) == ("jackknife", ())
+    assert size(result) + 4 * result.stderr[0] < size(result.plain) / 100
+    assert fedbias.debias(**SHORT, orders=(1, 2)).method == "richardson"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fedbias.BudgetWarning")
+@pytest.mark.parametrize("budget", [3e5, 3e6])
+def test_trial_runs_count_in_the_budget(budget):
+    problem = {"algorithm": Transformed(lambda g: g.detach()), "step_size": 0.1, "clients": 2}
+    result = fedbias.debias(**problem, chains=32, rtol=1e-6, budget=budget)
+    measured = sum(level.gradients for level in result.levels)
+    assert measured < result.gradients <= budget
 
 
 @pytest.mark.slow

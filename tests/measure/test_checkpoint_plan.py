@@ -22,7 +22,7 @@ RETUNED = {
     "_verbs.measure.plan._USUAL_CHAINS": (4, 4),
     "_engine.stepper._LONGEST_BLOCK": 33,
     "_model.problem.rounded_down": lambda value: value / 3,
-    "_verbs.debias.orders._WORTH_A_LEVEL": 1e9,
+    "_verbs.debias.survey._WORTH_A_LEVEL": 1e9,
 }
 
 

@@ -129,7 +129,10 @@ class Pooled(fedbias.Estimator):
             {"algorithm": algorithm(lambda s, r: s | {"x": s["x"] + torch.rand_like(s["x"])})},
             "two results for one input",
         ),
-        ({"objective": FromGradient(lambda x: x.sum(-1), 3)}, r"shape \(clients, dim\) = \(32, 3\)"),
+        (
+            {"objective": FromGradient(lambda x: x.sum(-1), 3)},
+            r"shape \(clients, dim\) = \(32, 3\)",
+        ),
         ({"objective": FromGradient(lambda x: x + x.mean(), 1)}, "mixes its clients"),
         (
             {"objective": FromGradient(lambda x: x - torch.ones(5, 1), 1)},

@@ -1,7 +1,6 @@
 """The cures that need runs alone: which models each one trains, and how it combines them."""
 
 import dataclasses
-import functools
 import itertools
 from dataclasses import dataclass
 
@@ -11,6 +10,8 @@ from fedbias._analysis.steady_state.rungs import Needs, set_up
 from fedbias._base.errors import DivergenceError
 from fedbias._base.validate import Array
 from fedbias._model.halves import Halved
+from fedbias._model.problem import Problem
+from fedbias._results.prediction import Prediction
 from fedbias._verbs.measure.level import Level
 from fedbias._verbs.series.richardson import richardson_weights
 
@@ -56,43 +57,52 @@ class Cure:
 
 
 class Ladder:
-    """The levels around a plain one, each built when it is first asked for.
+    """The levels around a first one, each set up when it is first asked for.
+
+    The jackknife's levels draw batches that are `split` into halves, and the others do not. So a
+    cure that was chosen gives the very run that asking for it gives.
 
     Args:
-        plain: The level at the step size that was asked for, on whole batches.
+        first: The level at the step size that was asked for, on whole batches.
         ratio: Of each step size to the one before.
         needs: What the runs ask of each level.
     """
 
-    def __init__(self, plain: Level, ratio: float, needs: Needs) -> None:
-        self._needs = needs
-        self.plain, self.ratio = plain, ratio
-        self.has_halves = plain.steady.problem.federation.split
-        self._built = functools.cache(self._build)
+    def __init__(self, first: Level, ratio: float, needs: Needs) -> None:
+        self.first, self.ratio, self._needs = first, ratio, needs
+        self._split = first.steady.problem.federation.split
+        self._built: dict[tuple[Place, bool], Level | DivergenceError] = {}
+        self._built[(0, None), self._split] = first
 
-    def __getitem__(self, place: Place) -> Level:
-        """Return a level, or raise `DivergenceError` if it is unstable."""
-        if isinstance(found := self._built(place), DivergenceError):
-            raise found
-        return found
+    def levels(self, cure: Cure) -> list[Level]:
+        """Return a cure's levels, or raise `DivergenceError` if one is unstable."""
+        levels = []
+        for place in cure.places:
+            if isinstance(found := self._level(place, cure.jackknife), DivergenceError):
+                raise found
+            levels.append(found)
+        return levels
 
-    def is_stable(self, place: Place) -> bool:
-        """Say whether a level has a stationary law."""
-        return isinstance(self._built(place), Level)
+    def is_stable(self, cure: Cure) -> bool:
+        """Say whether all of a cure's levels have a stationary law."""
+        return all(isinstance(self._level(place, cure.jackknife), Level) for place in cure.places)
 
-    def rows(self, place: Place) -> float:
-        """Return the rows that a level reads, over those that the plain one does."""
-        sampler = self.plain.steady.flat.dynamics.sampler
-        return sampler.batches if place[1] is not None and isinstance(sampler, Halved) else 1.0
+    def guide(self, place: Place) -> Prediction | None:
+        """Return the prediction of a level with the law of `place`, if it is stable and has one."""
+        power, half = place
+        found = self._level((power, half and 0), self._split or half is not None)
+        return found.guide if isinstance(found, Level) else None
 
-    def _build(self, place: Place) -> Level | DivergenceError:
-        (power, half), problem = place, self.plain.steady.problem
-        if place == (0, None):
-            return self.plain
-        if self.has_halves:
-            problem = dataclasses.replace(problem, federation=problem.federation.on_half(half))
+    def _level(self, place: Place, split: bool) -> Level | DivergenceError:
+        if (place, split) not in self._built:
+            self._built[place, split] = self._build(*place, split)
+        return self._built[place, split]
+
+    def _build(self, power: int, half: int | None, split: bool) -> Level | DivergenceError:
+        problem = self.first.steady.problem
+        federation = dataclasses.replace(problem.federation, split=split, half=half)
         try:
-            problem = problem.at(problem.step_size * self.ratio**power)
+            problem = Problem(federation, problem.step_size * self.ratio**power)
             return Level(set_up(problem, False, self._needs))
         except DivergenceError as error:
             if half is None:
@@ -103,3 +113,9 @@ class Ladder:
             return DivergenceError(
                 f"The run on half batches is unstable, so lower step_size or the noise. {error}"
             )
+
+
+def batches_read(level: Level) -> float:
+    """Return the rows that a level reads, over those that the plain one does."""
+    sampler, half = level.steady.flat.dynamics.sampler, level.steady.problem.federation.half
+    return sampler.batches if half is not None and isinstance(sampler, Halved) else 1.0

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from fedbias._analysis.predict.validity import warn_if_poor
-from fedbias._analysis.steady_state.rungs import set_up
 from fedbias._base import validate
 from fedbias._base.errors import Interrupted, SettingError
 from fedbias._base.settings import DebiasSettings, takes
@@ -22,7 +21,7 @@ from fedbias._verbs.measure.request import Request, read_request
 from fedbias._verbs.measure.run import first_setup
 from fedbias._verbs.series.richardson import check_orders
 
-from .cures import Cure, Ladder, Orders
+from .cures import Cure, Ladder, Orders, batches_read
 from .orders import (
     EXTRAPOLATIONS,
     JACKKNIVES,
@@ -43,16 +42,16 @@ def debias(settings: DebiasSettings) -> Debiased:
 
     Richardson extrapolation runs the method at γ, γ·ratio, γ·ratio², ... on the same noise, and
     combines the levels chain by chain. The jackknife trains on whole batches and on their halves,
-    which cancels the shift that gradient noise causes; with `orders` it extrapolates too. "auto"
-    chooses among those. The "prediction" method needs no further run, but needs the round's
-    derivatives at its fixed point, which a real federation may not have. `rtol` is relative to the
-    plain bias. It warns if more than half of the bias remains.
+    which cancels the shift that gradient noise causes; with `orders` it extrapolates too. With
+    neither `method` nor `orders`, the best of those is chosen. The "prediction" method needs no
+    further run, but needs the round's derivatives at its fixed point, which a real federation may
+    not have. `rtol` is relative to the plain bias. It warns if more than half of the bias remains.
 
     >>> problem = {"step_size": 1 / 64, "clients": 128, "local_steps": 4, "rtol": 1e-3}
     >>> result = debias(**problem, orders=(1, 2))
     >>> f"{result.plain.bias[0]:.2e} becomes {result.bias[0]:.1e}"
     '-1.56e-04 becomes 2.5e-05'
-    >>> f"{debias(**problem, method='jackknife').bias[0]:.0e}"
+    >>> f"{debias(**problem).bias[0]:.0e}"
     '-1e-07'
 
     Raises:
@@ -65,7 +64,10 @@ def debias(settings: DebiasSettings) -> Debiased:
 
 def read_correction(settings: DebiasSettings) -> tuple[str, Orders | None, float]:
     """Return the validated method, orders and ratio."""
-    how = validate.choice("method", settings.method, _METHODS)
+    implied = "auto" if settings.orders is None else "richardson"
+    how = validate.choice(
+        "method", implied if settings.method is None else settings.method, _METHODS
+    )
     ratio = validate.positive("ratio", settings.ratio)
     if ratio == 1:
         raise SettingError("ratio must not be 1, which would repeat the step size.")
@@ -85,16 +87,17 @@ def debias_with(settings: DebiasSettings, store: Store | None) -> Debiased:
         offset = np.zeros(federation.objective.dim)
         if how == "prediction":
             ladder = _ladder(federation, settings, store, halves=False)
-            offset = ladder.plain.drafted().prediction.bias
+            offset = ladder.first.drafted().prediction.bias
             choice = Choice(Cure(), "The predicted bias is subtracted.")
-            warn_if_poor(ladder.plain.drafted().errors.shift)
+            warn_if_poor(ladder.first.drafted().errors.shift)
         else:
             ladder, choice = _chosen(federation, settings, request, store)
             how = choice.cure.method
         if store is not None:
-            store.notes["reason"] = choice.reason
+            store.notes |= {"reason": choice.reason, "trial_gradients": choice.gradients}
+        request = dataclasses.replace(request, spent=choice.gradients)
         cure = choice.cure
-        levels, weights = [ladder[place] for place in cure.places], cure.weights(ratio)
+        levels, weights = ladder.levels(cure), cure.weights(ratio)
 
         def build(results: list[Result]) -> Debiased:
             combined, *each = results
@@ -104,6 +107,7 @@ def debias_with(settings: DebiasSettings, store: Store | None) -> Debiased:
             asked = {"method": how, "orders": list(cure.orders), "ratio": ratio}
             fields.update(drift=None, prediction=None, moments={})
             fields.update(settings=combined.settings | asked)
+            fields.update(gradients=combined.gradients + choice.gradients)
             return Debiased(
                 **fields,
                 method=how,
@@ -114,7 +118,7 @@ def debias_with(settings: DebiasSettings, store: Store | None) -> Debiased:
                 total_rounds=cure.runs * (combined.burn_in + combined.rounds),
                 reason=choice.reason,
                 halves=tuple(half for _, half in cure.places),
-                _batches=tuple(map(ladder.rows, cure.places)),
+                _batches=tuple(map(batches_read, levels)),
             )
 
         try:
@@ -122,7 +126,7 @@ def debias_with(settings: DebiasSettings, store: Store | None) -> Debiased:
         except Interrupted as stop:
             raise Interrupted(build(stop.result)) from None
     if not choice.warned:
-        warn_of_remainder(result)
+        warn_of_remainder(result, ladder.first.steady.flat)
     return result
 
 
@@ -137,18 +141,12 @@ def _chosen(
         return ladder, asked_for(ladder, cure)
     if kept := stored_cure(store, EXTRAPOLATIONS + JACKKNIVES * (how == "auto"), ratio):
         return _ladder(federation, settings, store, kept.cure.jackknife), kept
+    ladder = _ladder(federation, settings, store, halves=False)
     if how == "richardson":
-        ladder = _ladder(federation, settings, store, halves=False)
         return ladder, choose_orders(ladder)
     obstacle = _obstacle_to_halves(federation)
-    ladder = _ladder(federation, settings, store, halves=not obstacle)
-    choice = choose_cure(ladder, request)
-    if obstacle:
-        return ladder, choice._replace(reason=f"{choice.reason} {obstacle}")
-    if not choice.cure.jackknife:  # on its own noise, it is the run that asking for it gives
-        problem = dataclasses.replace(ladder.plain.steady.problem, federation=federation)
-        ladder = Ladder(Level(set_up(problem, False, request.needs())), ratio, request.needs())
-    return ladder, choice
+    choice = choose_cure(ladder, request, has_halves=not obstacle)
+    return ladder, choice._replace(reason=f"{choice.reason} {obstacle}".strip())
 
 
 def _ladder(

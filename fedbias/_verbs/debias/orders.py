@@ -1,7 +1,6 @@
 """Choosing a cure and its orders, by the bias that each would leave."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,56 +10,96 @@ from fedbias._base.storage.store import Store
 from fedbias._verbs.measure.request import Request
 
 from .cures import Cure, Ladder, Orders
-from .survey import Survey, piloted, predicted
+from .survey import ENOUGH, Predicted, Survey, Tried
 
 _ORDERS: tuple[Orders, ...] = ((1,), (2,), (1, 2), (2, 3), (1, 2, 3))
 _JACKKNIFE = Cure(jackknife=True)
 EXTRAPOLATIONS = tuple(Cure(orders) for orders in _ORDERS)
 JACKKNIVES = (_JACKKNIFE, *(Cure(orders, jackknife=True) for orders in _ORDERS))
 
-_WORTH_A_LEVEL = 2.0  # the factor by which one more level, or the jackknife, must lower the bias
 _ASSUMED = (1, 2)  # the orders that lead in the bias of a smooth round
 
 
 class Choice(NamedTuple):
-    """A cure, the reason for it, and whether the caller has been warned that it does not help."""
+    """A cure, and the reason for it.
+
+    Attributes:
+        warned: Whether the caller has been warned that it does not help.
+        gradients: Those that trial runs took to choose it.
+    """
 
     cure: Cure
     reason: str
     warned: bool = False
+    gradients: int = 0
+
+
+_NOTHING = Choice(Cure(), "No bias is predicted, so there is nothing to cancel.")
 
 
 def choose_orders(ladder: Ladder) -> Choice:
     """Choose an extrapolation by the predictions, or else assume one."""
-    if (survey := predicted(ladder, EXTRAPOLATIONS)) is None:
+    (survey := Predicted(ladder)).judge(EXTRAPOLATIONS)
+    if survey.is_unbiased:
+        return _NOTHING
+    if not survey.left:
         cure = _assumed(ladder)
         return Choice(cure, f"The bias cannot be predicted cheaply here, so {cure} is assumed.")
-    return _unbiased(ladder) or _best(survey) or _helpless(survey)
+    return _best(survey) or _helpless(survey)
 
 
-def choose_cure(ladder: Ladder, request: Request) -> Choice:
-    """Choose among all cures: by the predictions, or where they show no gain by a pilot run."""
-    cures = EXTRAPOLATIONS
-    if ladder.has_halves:
-        alone = predicted(ladder, [_JACKKNIFE])
-        # Orders can cancel only what the prediction knows of; any other gain would be an accident.
-        complete = alone and alone.left[_JACKKNIFE].size <= alone.left[_JACKKNIFE].doubt
-        cures += (_JACKKNIFE,) if complete else JACKKNIVES
-    if (survey := predicted(ladder, cures)) and (choice := _unbiased(ladder) or _best(survey)):
+def choose_cure(ladder: Ladder, request: Request, has_halves: bool) -> Choice:
+    """Choose among all cures: by the predictions, or where they show no gain by trial runs.
+
+    Each level takes a set-up, so the cures with fewest levels are judged first.
+    """
+    if (predicted := Predicted(ladder)).is_unbiased:
+        return _NOTHING
+    predicted.judge([_JACKKNIFE] * has_halves)
+    _grow(predicted, EXTRAPOLATIONS)
+    _grow(predicted, JACKKNIVES[1:] if _halves_matter(predicted) else ())
+    if choice := _best(predicted):
         return choice
-    survey = piloted(ladder, [c for c in cures if len(c.orders) <= len(_ASSUMED)], request)
-    if choice := _best(survey):
-        return choice
-    if survey.left and all(size - doubt >= survey.plain for size, doubt in survey.left.values()):
-        return _helpless(survey)
-    cure = _JACKKNIFE if _JACKKNIFE in survey.left else _assumed(ladder)
-    return Choice(cure, f"No prediction or pilot run tells the cures apart, so {cure} is assumed.")
+    tried = Tried(ladder, request)
+    _grow(tried, [cure for cure in EXTRAPOLATIONS if cure.runs == 2])
+    _grow(tried, [_JACKKNIFE] * has_halves)
+    _grow(tried, [cure for cure in EXTRAPOLATIONS if cure.runs == 3])
+    _grow(tried, [cure for cure in JACKKNIVES if cure.runs == 2 and _halves_matter(tried)])
+    if (choice := _best(tried)) is None:
+        if tried.left and all(size - doubt >= tried.plain for size, doubt in tried.left.values()):
+            choice = _helpless(tried)
+        else:
+            cure = _JACKKNIFE if has_halves and ladder.is_stable(_JACKKNIFE) else _assumed(ladder)
+            reason = f"No prediction or trial run tells the cures apart, so {cure} is assumed."
+            choice = Choice(cure, reason)
+    return choice._replace(gradients=tried.gradients)
+
+
+def _grow(survey: Survey, cures: Sequence[Cure]) -> None:
+    """Judge `cures` by their number of step sizes, for as long as one more earns its cost."""
+    for runs in sorted({cure.runs for cure in cures}):
+        best = survey.best(cures)
+        if survey.is_decided() or (best is not None and best.runs < runs - 1):
+            return
+        survey.judge([cure for cure in cures if cure.runs == runs])
+
+
+def _halves_matter(survey: Survey) -> bool:
+    """Say whether the jackknife may have something to add to an extrapolation."""
+    if (alone := survey.left.get(_JACKKNIFE)) is None:
+        return False
+    if (best := survey.best(EXTRAPOLATIONS)) and sum(survey.left[best]) < ENOUGH * survey.plain:
+        return False
+    return abs(survey.plain - alone.size) > alone.doubt
 
 
 def asked_for(ladder: Ladder, cure: Cure) -> Choice:
     """Return the caller's own choice, with a warning if its orders are predicted to do harm."""
     reason = _sentence(f"{cure} was asked for.")
-    if not cure.orders or (survey := predicted(ladder, [cure])) is None:
+    if not cure.orders:
+        return Choice(cure, reason)
+    (survey := Predicted(ladder)).judge([cure])
+    if not survey.left:
         return Choice(cure, reason)
     size, doubt = survey.left[cure]
     if not size - doubt > survey.plain > 0:
@@ -78,36 +117,22 @@ def stored_cure(store: Store | None, cures: Iterable[Cure], ratio: float) -> Cho
     """Return the one of `cures` whose weights a checkpoint holds, or no cure, if it holds that."""
     if store is None or store.snapshot is None:
         return None
-    stored = store.snapshot["settings"]["weights"]
+    stored, spent = store.snapshot["settings"]["weights"], store.snapshot.get("trial_gradients", 0)
     for cure in (Cure(), *cures):
         if len(cure.places) == len(stored) and np.allclose(cure.weights(ratio), stored):
             unrecorded = _sentence(f"{cure} was chosen when the checkpoint was begun.")
-            return Choice(cure, store.snapshot.get("reason", unrecorded))
+            return Choice(cure, store.snapshot.get("reason", unrecorded), gradients=spent)
     return None
 
 
 def _assumed(ladder: Ladder) -> Cure:
     """Return the usual orders, or the first alone; asking for an unstable level then refuses it."""
-    stable = all(ladder.is_stable((power + 1, None)) for power in range(len(_ASSUMED)))
-    return Cure(_ASSUMED if stable else _ASSUMED[:1])
-
-
-def _unbiased(ladder: Ladder) -> Choice | None:
-    prediction = ladder.plain.guide
-    assert prediction is not None
-    if np.linalg.norm(prediction.bias) > prediction.round_off * len(prediction.bias) ** 0.5:
-        return None
-    return Choice(Cure(), "No bias is predicted, so there is nothing to cancel.")
+    return Cure(_ASSUMED if ladder.is_stable(Cure(_ASSUMED)) else _ASSUMED[:1])
 
 
 def _best(survey: Survey) -> Choice | None:
-    """Return the cure that gains most for its cost, unless none is sure to gain."""
-    errors = {
-        cure: math.hypot(*left) for cure, left in survey.left.items() if sum(left) < survey.plain
-    }
-    if not errors:
+    if (best := survey.best()) is None:
         return None
-    best = min(errors, key=lambda c: errors[c] * _WORTH_A_LEVEL ** (len(c.orders) + c.jackknife))
     reason = f"{best} gains most for its number of levels: {survey.shares(best)}."
     return Choice(best, _sentence(reason))
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fedbias._base.errors import ApproximationWarning, warn
+from fedbias._model.round.flat import FlatRound
 from fedbias._results.base import half_width
 from fedbias._results.debiased import Debiased
 from fedbias._results.prediction import Prediction
@@ -16,7 +17,7 @@ _CONFIDENCE = 0.99  # with which it must be exceeded, so that a noisy run raises
 _LOWEST_ORDER = 0.5  # in the step size, below which a bias is said not to shrink with it
 
 
-def warn_of_remainder(result: Debiased) -> None:
+def warn_of_remainder(result: Debiased, flat: FlatRound) -> None:
     """Warn if the measurement shows that more than half of the plain bias remains."""
     if not _exceeds(result, _MOST):
         return
@@ -27,7 +28,7 @@ def warn_of_remainder(result: Debiased) -> None:
         finding = f"The correction made the bias worse, {remaining / plain:.2g} times the plain one"
     else:
         finding = f"The correction removed little or nothing: {remaining / plain:.0%} remains"
-    warn(f"{finding}. {_cause(result)}", ApproximationWarning)
+    warn(f"{finding}. {_cause(result, flat)}", ApproximationWarning)
 
 
 def _size(result: Result | Prediction) -> float:
@@ -44,25 +45,36 @@ def _exceeds(result: Result, share: float) -> bool:
     return _size(result) - share * _size(plain) > math.hypot(own, share * other)
 
 
-def _cause(result: Debiased) -> str:
+def _cause(result: Debiased, flat: FlatRound) -> str:
     plain = result.plain
     if result.method == "prediction":
         return "The prediction misses most of this bias; method='richardson' needs none."
     if len(result.levels) == 1:
         return "No cure was expected to help, so none was made; give orders to try one."
     if not result.orders:
-        left = "drift, or a shift from sampling, the round's own draws or very large noise"
-        if plain.drift is not None and np.linalg.norm(plain.drift) > _MOST * _size(result):
-            left = f"the clients' drift, of size {np.linalg.norm(plain.drift):.2g}"
-        return (
-            "The jackknife cancels only the shift that is proportional to the gradients' variance, "
-            f"and leaves {left}; add orders, such as (1,), or use method='auto'."
-        )
+        return _left_by_jackknife(result, flat)
     other = result.levels[len(result.levels) // result.cost_in_rounds]
     return failure_to_shrink(plain, other) or (
-        "Orders that are not cancelled are large here; try other orders, a smaller step_size, or "
-        "method='auto'."
+        "Orders that are not cancelled are large here; try other orders, or a smaller step_size."
     )
+
+
+def _left_by_jackknife(result: Debiased, flat: FlatRound) -> str:
+    """Name only the causes that this problem can have."""
+    lead = "The jackknife cancels only the shift that is proportional to the gradients' variance"
+    drift = result.plain.drift
+    if drift is not None and (size := np.linalg.norm(drift)) > _MOST * _size(result):
+        return (
+            f"{lead}, and leaves the clients' drift, of size {size:.2g}; add orders, such as (1,)."
+        )
+    possible = {
+        "the clients' drift": drift is None and flat.problem.optimum.gradient_size > 0,
+        "a shift from sampling the clients": flat.sampled,
+        "a shift from the round's own draws": bool(flat.dynamics.own_inputs),
+        "a bias that does not scale with that variance, as under Adam or clipping": True,
+    }
+    left = ", or ".join(cause for cause, applies in possible.items() if applies)
+    return f"{lead}, and leaves {left}; method='richardson' does not depend on the cause."
 
 
 def failure_to_shrink(*levels: Result | Prediction) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedbias._base import validate
 from fedbias._base.errors import SettingError
-from fedbias._base.settings import ForecastSettings
+from fedbias._base.settings import MOST_ROUNDS, ForecastSettings
 from fedbias._engine.fusion import read_compile
 from fedbias._model.federation import Federation
 from fedbias._verbs.debias.cures import Cure
@@ -55,7 +55,10 @@ def read_request(settings: ForecastSettings, federation: Federation) -> Request:
         value = getattr(settings, name)
         return None if value is None else check(name, value, *limits)
 
-    rounds, tail = optional("rounds", validate.count), optional("tail", validate.count)
+    rounds, tail = (
+        optional("rounds", validate.count, 1, MOST_ROUNDS),
+        optional("tail", validate.count),
+    )
     if rounds and tail and tail > rounds:
         raise SettingError(
             f"tail={tail} is longer than the run, which has rounds={rounds}; give a tail from 1, "

@@ -22,7 +22,9 @@ from .tails import NoiseTails
 
 T = TypeVar("T")
 
-_FAR = 5  # times a typical fluctuation
+_FAR, _RAYS = 5, 6  # a search for kinks looks so many typical fluctuations out, along so many rays
+_KINK_SEARCH = 600  # rounds that it evaluates, roughly
+_SHORTEST_RUN = 300  # mixing times of one chain, in a run of the fewest chains
 _USEFUL = 0.5  # the nonlinearity below which a prediction takes away more variance than it adds
 _PREFERRED, _ALWAYS_VALID = "coupled", "balance"
 _CHEAP_PREDICTION = 4e9  # work
@@ -109,14 +111,20 @@ class Level:
     @functools.cached_property
     def rare_effect(self) -> float:
         """What one visit to a far kink, if there is one, could add to a chain's sum of x."""
+        return self.steady.spread * math.sqrt(self.steady.mixing_time) * self._may_have_kink()
+
+    def _may_have_kink(self) -> bool:
+        """Say whether there is a kink where chains rarely go, or no search can rule one out."""
         steady, flat = self.steady, self.steady.flat
         if isinstance(steady, Piloted):  # the round is known to be far from smooth
-            return steady.spread * math.sqrt(steady.mixing_time)
-        if 25 * flat.cost.work(25) > _CHEAP_PREDICTION / 10:
-            return 0.0
-        states = _FAR * steady.spread / flat.x_scale.max() * flat.random(6, Probe.FAR_KINKS)
-        kinked = has_kink(flat, steady.point, states, _FAR * flat.sample_noise(6, Probe.FAR_KINKS))
-        return steady.spread * steady.mixing_time**0.5 if kinked else 0.0
+            return True
+        shortest_run = _SHORTEST_RUN * steady.mixing_time * steady.profile.cost.work(1)
+        if _KINK_SEARCH * flat.cost.numbers > max(_CHEAP_PREDICTION, shortest_run):
+            return True
+        states = _FAR * steady.spread / flat.x_scale.max() * flat.random(_RAYS, Probe.FAR_KINKS)
+        return has_kink(
+            flat, steady.point, states, _FAR * flat.sample_noise(_RAYS, Probe.FAR_KINKS)
+        )
 
     @functools.cached_property
     def context(self) -> Context:

@@ -20,8 +20,8 @@ from fedbias._results.result import Diagnostic
 from . import diagnostics
 from .chains import Simulation
 from .identity import EXTENSIBLE, check_same_job, fingerprint, labelled_options
-from .level import Level, choose, choose_again, fallback, fallback_message
-from .plan import BURN_IN, Plan, Schedule, copies_pay, make_plan
+from .level import Level, choose_again, fallback, fallback_message
+from .plan import BURN_IN, Plan, Schedule, make_plan, plan_for
 from .request import Request
 from .span import Estimate, Span, apply, combine, still_window
 from .stopping import Verdict, judge
@@ -137,8 +137,7 @@ class Measurement:
         levels, request = self.target.levels, self.request
         steadies = [level.steady for level in levels]
         if stored is None:
-            pay = request.estimator is None and copies_pay(steadies, request)
-            return make_plan(steadies, choose(request.estimator, levels, pay), request)
+            return plan_for(levels, request)
         choice = choose_again(request.estimator, levels, list(map(tuple, stored["scales"])))
         plan = make_plan(steadies, choice, request, Schedule(**stored["schedule"]))
         if request.rounds or request.budget:

@@ -12,7 +12,7 @@ from fedbias._base.errors import SettingError
 from fedbias._engine.stepper import block_length, simulated_cost
 from fedbias._model.round.cost import Profile
 
-from .level import Choice
+from .level import Choice, Level, choose
 from .request import Request
 
 BURN_IN = 15  # mixing times; e⁻¹⁵ of the start is below any standard error that a run can reach
@@ -91,6 +91,13 @@ def copies_pay(steadies: list[Setup], request: Request) -> bool:
     )
 
 
+def plan_for(levels: list[Level], request: Request) -> Plan:
+    """Choose the estimator for a new measurement of `levels`, and plan it."""
+    steadies = [level.steady for level in levels]
+    pay = request.estimator is None and copies_pay(steadies, request)
+    return make_plan(steadies, choose(request.estimator, levels, pay), request)
+
+
 def make_plan(
     steadies: list[Setup], choice: Choice, request: Request, kept: Schedule | None = None
 ) -> Plan:
@@ -109,7 +116,7 @@ def make_plan(
     schedule = kept or Schedule(chains, burn_in, block, first_mark, _MARK_RATIO, shortest)
     burn_in, shortest = schedule.burn_in, schedule.shortest
     default = max(_DEFAULT_BUDGET / per_round, _LEAST_BUDGET * (burn_in + shortest))
-    allowed = default if request.budget is None else request.budget / gradients
+    allowed = default if request.budget is None else (request.budget - request.spent) / gradients
     seconds = sum(simulated_cost(profile, s).seconds(chains * len(s)) for s in choice.scales)
     waits = _QUICK_SECONDS / seconds, _PATIENCE * _DEFAULT_BUDGET / per_round
     return Plan(

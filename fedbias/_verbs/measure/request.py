@@ -8,8 +8,9 @@ from torch import Tensor
 from fedbias._analysis.steady_state.rungs import Needs
 from fedbias._base import validate
 from fedbias._base.errors import SettingError
-from fedbias._base.settings import RunSettings
+from fedbias._base.settings import MOST_ROUNDS, RunSettings
 from fedbias._contracts import registry
+from fedbias._contracts.calls import overrides
 from fedbias._contracts.estimator import Estimator
 from fedbias._engine.fusion import read_compile
 from fedbias._model.federation import Federation
@@ -17,7 +18,11 @@ from fedbias._model.federation import Federation
 
 @dataclass(frozen=True)
 class Request:
-    """The sampling settings of `RunSettings`. An estimator of None means "auto"."""
+    """The sampling settings of `RunSettings`. An estimator of None means "auto".
+
+    Attributes:
+        spent: The gradients of the budget that trial runs have already taken.
+    """
 
     estimator: Estimator | None
     chains: int | None
@@ -31,10 +36,11 @@ class Request:
     compile: bool | None  # None means "auto"
     moments: bool
     progress: bool | None
+    spent: int = 0
 
     def needs(self) -> Needs:
         """Return what the measurement asks of its steady state."""
-        copies = self.estimator is not None and type(self.estimator).scales is not Estimator.scales
+        copies = self.estimator is not None and overrides(self.estimator, Estimator, "scales")
         return Needs(self.burn_in, copies, self.moments, self.compile, self.progress)
 
     def describe(self) -> dict[str, Any]:
@@ -65,8 +71,8 @@ def read_request(settings: RunSettings, federation: Federation) -> Request:
     return Request(
         estimator=None if automatic else registry.resolve("estimator", settings.estimator),
         chains=optional("chains", validate.count, 2),
-        burn_in=optional("burn_in", validate.count, 0),
-        rounds=optional("rounds", validate.count),
+        burn_in=optional("burn_in", validate.count, 0, MOST_ROUNDS),
+        rounds=optional("rounds", validate.count, 1, MOST_ROUNDS),
         rtol=rtol,
         atol=atol,
         budget=optional("budget", validate.positive),
