@@ -72,7 +72,7 @@ class Summary(Named):
         suggested_burn_in: The rounds that the data suggest dropping.
         chains: The number of chains.
         rounds: The rounds averaged in each chain, which excludes `burn_in`.
-        skipped: The entries of the models that were left out, being counters or integers.
+        skipped: What was saved with the parameters and left out, such as counters and losses.
     """
 
     mean: Array
@@ -85,8 +85,8 @@ class Summary(Named):
     chains: int
     rounds: int
     skipped: tuple[str, ...] = ()
-    # For one chain, (batches, dim): each of its equal batches' sum of deviations from `mean`, over
-    # `rounds`. `jackknife` pairs runs by them.
+    # For one chain, or chains that share their noise, (batches, dim): each equal batch's sum of
+    # deviations from `mean`, over `rounds`. `jackknife` pairs runs by them.
     _batch_parts: Array | None = None
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
@@ -107,8 +107,9 @@ class Summary(Named):
     def _blocks(self) -> Iterator[Block]:
         means, ess = Cells(with_error, self.mean, self.stderr), Cells("{:,.0f}".format, self.ess)
         yield from self._table(len(self.mean), {"mean": means, "ess": ess})
+        yield Note("± is the run's own noise, and not the statistical error of the fit.")
         if self.skipped:
-            yield Note(f"Left out, as counters or integers: {', '.join(self.skipped)}.")
+            yield Note(f"Left out, being no parameters: {', '.join(self.skipped)}.")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -149,7 +149,8 @@ def _even_scales(dynamics: Dynamics, optimum: Optimum) -> Scales:
     noisy, exact = (
         dynamics.sampler.smooth(theta, each[GRADIENTS][0]) for each in (inputs, dynamics.silence())
     )
-    typical = optimum.smallest_curvature * (float(optimum.point.abs().max()) or 1.0)
+    size = float(optimum.point.abs().max())  # which is no guide if it may be round-off alone
+    typical = optimum.smallest_curvature * (size if size > optimum.error else 1.0)
     kick = _rms(noisy - exact) or _SMALL_KICK * max(optimum.gradient_size, typical)
     stream = Probe.KICKS.stream(dynamics.device)
     paths = _Paths(dynamics, optimum.point, lambda _: inputs, dict, kick, stream)
