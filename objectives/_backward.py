@@ -8,7 +8,7 @@ losses, weighted and batched as a run takes them, must give it too.
 import contextlib
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -48,16 +48,21 @@ def verify(model: Model, module: nn.Module, loss: Loss, inputs: Tensor, targets:
     near, *far = (model.start + d * stream.normal(model.start.shape) for d in _DISTANCES)
     training = _Training(model, module, loss, model.converted(*batch))
     with trial(inputs), left_as_it_was(training.layers), uncompiled():
-        theirs = training.steady_gradient(near)
-        far = [x for x in (*far, training.descended(near)) if training.tried(x)[0] < math.inf]
-        for x in (near, *far):
-            training.compare(x)
+        training.require_steady(near)
+        points = [
+            near,
+            training.descended(near),
+            *(x for x in far if training.tried(x)[0] < math.inf),
+        ]
+        theirs = [training.compare(x) for x in points]
     model.widen()
     with trial(inputs, _IN_FLOAT64):
-        _require_alike(autograd(model.mean_loss, near, *batch), theirs)
+        _require_alike(
+            zip((autograd(model.mean_loss, x, *batch) for x in points), theirs, strict=True)
+        )
     with trial(inputs, _BY_ROW):
         _choose_mapping(model, near, *(part[:_MAPPED_AT_ONCE] for part in batch))
-        for x in (near, *far):
+        for x in points:
             _require_mean(model, x, *batch, len(first))
             _require_mean(model, x, *batch, 2)
         for rows in others:
@@ -92,13 +97,16 @@ class _Training:
         parts = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters)
         return value.item(), torch.cat([part.cpu().double().flatten() for part in parts]) / scale
 
-    def steady_gradient(self, x: Tensor) -> Tensor:
-        """Return the gradient at x, and refuse unless every pass would give the same."""
+    def require_steady(self, x: Tensor) -> None:
+        """Refuse unless every pass at x would give the same gradient."""
         self._load(x)
-        values = {name: t.clone() for name, t in tensors(self.layers).items()}
+        declared = (*self.layers.named_parameters(), *self.layers.named_buffers())
+        values = {name: t.clone() for name, t in declared}
         counts = self._counts()
         first = _finite(self.backward(x)[1])
         self._require_unchanged(values)
+        # Other attributes may keep a result, such as a pruned weight, but then keep it again.
+        values = {name: t.clone() for name, t in tensors(self.layers).items()}
         # A count of passes may matter only after many, as at the end of a warm-up.
         for (layer, name), count in self._counts().items():
             if count != (before := counts.get((layer, name), count)):
@@ -116,7 +124,7 @@ class _Training:
                 f"The module or the loss can give two results for one batch: it {cause}"
                 f"{next(dropping, '')}; call module.eval() first, or take that part out."
             )
-        return first
+        self._require_unchanged(values)
 
     def tried(self, x: Tensor) -> tuple[float, Tensor]:
         """Return `backward(x)`, with an infinite loss where training could not be."""
@@ -137,13 +145,13 @@ class _Training:
                 step /= 4
         return x
 
-    def compare(self, x: Tensor) -> None:
-        """Refuse unless the copy has the user's gradient at x."""
+    def compare(self, x: Tensor) -> Tensor:
+        """Return the user's gradient at x, and refuse unless the copy has the same."""
         theirs, scaled = self.backward(x)[1], self.backward(x, _LARGE)[1]
         # Backpropagation is linear, so scaling shows a clip that these few points do not reach.
         clips = scaled.isfinite().all() and self._differ(scaled, theirs, x)
         if not (clips or self._differ(self._copied(x), theirs, x)):
-            return
+            return theirs
         gaps = self._model.unflatten((scaled if clips else theirs) - self._copied(x))
         name = max(gaps, key=lambda name: float(gaps[name].norm().nan_to_num(torch.inf)))
         parameter = self._parameters[name]
@@ -193,11 +201,12 @@ class _Training:
 
     def _require_unchanged(self, before: dict[str, Tensor]) -> None:
         for name, now in tensors(self.layers).items():
-            if name in before and now.is_leaf and not same(now, before[name]):
+            if name in before and not same(now, before[name]):
                 raise SettingError(
                     f"A pass changes {name}, as batch normalisation changes its statistics in "
-                    "training mode, so the loss is not a function of the parameters alone; call "
-                    "module.eval() first, or take that update out."
+                    "training mode, so the loss may depend on earlier passes; call module.eval() "
+                    "first, or take that update out. If it happens only once, call the module on "
+                    "a batch first."
                 )
 
 
@@ -215,12 +224,13 @@ def _differs(
     return bool(gap > (gradient(nudged) - gradient(x)).norm())
 
 
-def _require_alike(wide: Tensor, own: Tensor) -> None:
-    if (wide - own).norm() > _ROUNDING * own.norm():
+def _require_alike(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    # At any one point, round-off may be all that is left of a saturated model's gradient.
+    if all((wide - own).norm() > _ROUNDING * own.norm() for wide, own in pairs):
         raise PluginError(
-            f"The gradient changes by {(wide - own).norm() / own.norm():.0%} in float64, in which "
-            "it is measured, so training depends on the precision; scale the inputs and the "
-            "targets, or call module.double()."
+            f"The gradient changes by over {_ROUNDING:.0%} in float64, in which it is measured, so "
+            "training depends on the precision; scale the inputs and the targets, or call "
+            "module.double()."
         )
 
 

@@ -101,6 +101,8 @@ class Model(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.DataParallel):
                 layer.device_ids = []  # it then only calls its module
+            elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False
         # Every place that holds a parameter, each once. `functional_call` can find tied parameters
         # itself, but then fails to restore a layer that the module uses twice.
         names = {

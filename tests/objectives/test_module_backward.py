@@ -117,6 +117,11 @@ def keeping(net, inputs):
     return net.last(hidden)
 
 
+def keeping_detached(net, inputs):
+    net.activity = net.first(inputs).detach()
+    return net.plainly(inputs)
+
+
 class Halved(torch.autograd.Function):
     """A backward that is not the derivative, in the style that `torch.func` cannot follow."""
 
@@ -205,6 +210,7 @@ RUNS = {
     "float32 attribute": lambda: Net(lambda m, x: m.plainly(x @ m.mixing), mixing=torch.rand(4, 4)),
     "float32 filled in": lambda: Net(filled),
     "overwrites its batch": lambda: Net(lambda m, x: m.plainly(x.mul_(2))),
+    "keeps a result": lambda: changed(lambda m: m(torch.ones(2, 4)), Net(keeping_detached)),
     "idle count": lambda: counting(float("inf")),
     "undefined far away": lambda: (
         then(lambda y: 0.5 + y / 10),
@@ -311,6 +317,10 @@ REFUSED = {
     ),
     "shared memory": (lambda: changed(sharing), "shares its memory"),
     "slow average": (lambda: Net(averaging, mean=nn.Buffer(torch.zeros(4))), "changes module.mean"),
+    "slow average in an attribute": (
+        lambda: Net(averaging, mean=torch.zeros(4)),
+        "changes module.mean",
+    ),
     "power iteration": (
         lambda: changed(lambda m: parametrizations.spectral_norm(m.first)),
         r"changes module.first.*module.eval\(\)",
@@ -405,7 +415,7 @@ def test_a_penalty_in_a_closure_moves_the_mean_as_in_closed_form():
     objective = FromModule(*penalised(lambda m: 0.5 * m.weight.square().sum(), line), data)
     inputs, targets = (torch.cat(part).double() for part in zip(*data, strict=True))
     ridge = inputs.T @ inputs + sum(SIZES) / 2 * torch.eye(4)
-    result = fedbias.run(objective=objective, noise="none", step_size=0.02)
+    result = fedbias.run(objective=objective, noise="none", step_size=0.02, compile=False)
     np.testing.assert_allclose(result.mean, ridge.inverse() @ inputs.T @ targets[:, 0], atol=1e-10)
 
 
@@ -420,6 +430,19 @@ def test_every_precision_is_measured_in_float64_and_still_checked(dtype):
     module.last.weight.register_hook(lambda gradient: gradient * 0.7)
     with pytest.raises(fedbias.PluginError, match="hook"):
         FromModule(module, lambda y, t: mse_loss(y, t.float()), data)
+
+
+def test_a_model_that_already_fits_is_not_refused_for_its_round_off():
+    line, labels = nn.Linear(3, 3), torch.arange(9) % 3
+    line.weight.data = 19 * torch.eye(3)
+    objective = FromModule(line, cross_entropy, [(torch.eye(3)[labels], labels)])
+    assert 0 < objective(objective.initial_point[None]).norm() < 1e-7
+
+
+def test_a_sparse_gradient_is_the_dense_one():
+    data, table = [(torch.tensor([0, 2, 2]), torch.ones(3, 2))], nn.Embedding(4, 2, sparse=True)
+    gradient = FromModule(table, mse_loss, data)(torch.zeros(1, 8).double())
+    torch.testing.assert_close(3 * gradient[0], -torch.tensor([1.0, 1, 0, 0, 2, 2, 0, 0]).double())
 
 
 def test_a_hook_withdraws_the_claim_of_convexity():
