@@ -50,6 +50,14 @@ def jobs():
     return {name: (getattr(fedbias, verb), _SMALL | own) for name, (verb, own) in found.items()}
 
 
+def table_sweep():
+    """Return the settings of a sweep that is stored when it is finished."""
+    rows = {"site": list("abc") * 8, "ill": [0, 1, 1, 0] * 6}
+    rows["age"] = 50 + 9 * np.sin(np.arange(24)).round(2)
+    objective = fedbias.objectives.Logistic(rows, client="site", target="ill", l2=0.5)
+    return _SMALL | {"objective": objective, "estimator": "balance", "rounds": [150, 100]}
+
+
 def estimate(result):
     names = ("debiased", "debiased_stderr") if hasattr(result, "debiased") else ("bias", "stderr")
     return [list(map(float, getattr(result, name))) for name in names]
@@ -67,6 +75,7 @@ def main(folder):
         else:
             verb(**settings, rounds=SHORT, checkpoint=path)
         expected[name] = estimate(verb(**settings, rounds=LONG))
+    fedbias.sweep(**table_sweep(), checkpoint=folder / "table.checkpoint")
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import make_extensible as extensible
 import numpy as np
+import pandas as pd
 import pytest
 from job_support import watching
 from make_checkpoints import FOLDER, estimate, jobs
@@ -88,3 +89,14 @@ def test_an_old_spelling_admits_no_other_job(release, tmp_path):
     ]:
         with pytest.raises(fedbias.StorageError, match="other settings"):
             extended(release, name, path, **changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_finished_sweep_of_a_table_has_all_columns_in_the_tables_units(release, tmp_path):
+    path = shutil.copy(FOLDER.with_name("extensible") / release / "table.checkpoint", tmp_path)
+    with watching() as stretches:
+        found = fedbias.sweep(**extensible.table_sweep(), checkpoint=path)
+    assert min(stretches)[0] > 0
+    fresh = fedbias.sweep(**extensible.table_sweep())
+    pd.testing.assert_frame_equal(found, fresh, rtol=1e-6, atol=1e-12)

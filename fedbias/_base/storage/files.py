@@ -71,7 +71,7 @@ def replace(
 
 
 def check_writable(path: str | os.PathLike[str], *, checkpoint: bool = True) -> None:
-    """Raise now if `replace` would be refused later; an output passes `checkpoint=False`."""
+    """Raise now if `replace`, with the same `checkpoint`, would be refused later."""
     temporary = _temporary(_target(path, checkpoint))
     try:
         temporary.touch(exist_ok=False)

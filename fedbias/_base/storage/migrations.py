@@ -117,13 +117,16 @@ def _dated(stored: Snapshot) -> Snapshot:
 
 def _entry(entry: Snapshot) -> Snapshot:
     entry = _dated(entry) | {"snapshot": entry.get("snapshot") and upgraded(entry["snapshot"])}
-    if "run_seed" in entry:
-        return entry
-    settings = entry["settings"]
-    problem = {name: settings[name] for name in _SEEDED_BY} | {"device": None}
-    # Its rows have no columns of moments, so they are made again from the snapshot's sums.
-    unanswered = {"asked": None} if settings["moments"] else {}
-    return entry | unanswered | {"run_seed": int(digest_of([settings["seed"], problem])[:12], 16)}
+    of_a_table = any("fit_stderr" in row for row in entry.get("rows", ()))
+    if entry["spelling"] == 1 or (entry["spelling"] == 2 and of_a_table):
+        # These rows lack columns, such as those in a table's units. An entry without rows gets new
+        # ones from its snapshot.
+        entry.pop("rows", None)
+    if "run_seed" not in entry:
+        settings = entry["settings"]
+        problem = {name: settings[name] for name in _SEEDED_BY} | {"device": None}
+        entry["run_seed"] = int(digest_of([settings["seed"], problem])[:12], 16)
+    return entry
 
 
 def _with_powers(chains: Snapshot) -> Snapshot:
