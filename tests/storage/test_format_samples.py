@@ -25,6 +25,8 @@ def samples(group):
 
 
 def values(result):
+    if hasattr(result, "units") and not hasattr(result, "columns"):
+        return result.to_dict(result.units)
     return plain(result.to_dict("list") if hasattr(result, "columns") else result)
 
 
@@ -51,7 +53,11 @@ def test_a_result_opens_whole(folder, name, expected):
     result = fedbias.load(folder / f"{name}.fedbias")
     assert type(result).__name__ == expected["type"]
     properties = inspect.getmembers(type(result), lambda member: isinstance(member, property))
-    assert_holds(values(result), expected["values"], dict(properties))
+    stored = expected["values"]
+    if isinstance(result, fedbias.Debiased):
+        # It is computed and not stored, and release 0.2 compared at equal rounds, not equal rows.
+        stored = {name: value for name, value in stored.items() if name != "break_even_rounds"}
+    assert_holds(values(result), stored, dict(properties))
     repr(result)
 
 
