@@ -59,6 +59,7 @@ from ._results.sweep_table import SweepTable as SweepTable
 from ._results.tuning import Tuning as Tuning
 from ._verbs.check.check import check as check
 from ._verbs.debias.debias import debias as debias
+from ._verbs.describe import describe as describe
 from ._verbs.forecast.forecast import forecast as forecast
 from ._verbs.forecast.tune import tune as tune
 from ._verbs.measure.run import run as run
