@@ -2,5 +2,6 @@
 
 from ._dataset import Dataset
 from ._read import read
+from ._summary import SiteSummary
 
-__all__ = ["Dataset", "read"]
+__all__ = ["Dataset", "SiteSummary", "read"]

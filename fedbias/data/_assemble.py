@@ -3,10 +3,12 @@
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fedbias._base.errors import DataError, SettingError
+from fedbias._base.validate import Array
 
 from . import _design, _doubts, _roles
 from ._columns import Column, Levels, Values, present, to_levels
@@ -15,12 +17,24 @@ from ._features import read_feature
 from ._options import MISSING, Options
 from ._splits import split_rows
 from ._table import Mask, Table
-from ._target import encode_target, read_exposure, read_target
+from ._target import Target, encode_target, read_exposure, read_target
 from ._words import fold, listing, plural, quote, quoted
 
 
-def assemble(tables: Sequence[Table], options: Options) -> Dataset:
-    """Return the dataset that `options` describes."""
+class Gathered(NamedTuple):
+    """The columns that a model uses, over all rows; `target` has the `kept` rows only."""
+
+    roles: dict[str, Column]
+    features: dict[Column, Values]
+    target: Target
+    exposure: Array | None
+    sites: Levels | None
+    kept: Mask
+    notes: list[str]
+
+
+def gather(tables: Sequence[Table], options: Options) -> Gathered:
+    """Read and check the columns that `options` names, and find the complete rows."""
     counts = Counter(note for table in tables for note in table.notes)
     notes = [n if counts[n] == len(tables) else f"{t.label}: {n}" for t in tables for n in t.notes]
     roles, columns = _roles.assign(tables, options, notes)
@@ -42,14 +56,20 @@ def assemble(tables: Sequence[Table], options: Options) -> Dataset:
         _doubts.check_row_numbers(features, owned, group)
     _doubts.check_codes(features | needed, kept)
     target = encode_target(roles["target"], needed[roles["target"]], kept)
+    return Gathered(roles, features, target, exposure, sites, kept, notes)
 
+
+def assemble(tables: Sequence[Table], options: Options) -> Dataset:
+    """Return the dataset that `options` describes."""
+    roles, features, target, exposure, sites, kept, notes = gather(tables, options)
     if sites is None:
         owner = split_rows(target.values, options, bool(target.classes))
         names, read = [f"client {n + 1}" for n in range(owner.max() + 1)], np.bincount(owner)
         method = f"the {options.split or 'even'} split, with split_seed={options.split_seed}"
         notes.append(f"made the clients by {method}")
     else:
-        owner, names, read = group[kept], sites.labels, np.bincount(group[owned])
+        owner, names = sites.codes[kept], sites.labels
+        read = np.bincount(sites.codes[sites.codes >= 0])
     sizes = np.bincount(owner, minlength=len(names)).astype(np.int64)
     if options.clients not in (None, count := int(np.count_nonzero(sizes))):
         raise SettingError(
@@ -76,7 +96,7 @@ def assemble(tables: Sequence[Table], options: Options) -> Dataset:
                 for name, total, size in zip(names, read.tolist(), sizes.tolist(), strict=True)
             ],
             "split": None if sites else options.split or "even",
-            "rows_without_client": len(owned) - int(read.sum()),
+            "rows_without_client": len(kept) - int(read.sum()),
             "notes": list(dict.fromkeys(notes)),
         },
     )
@@ -124,6 +144,8 @@ def _drop_constants(
 
     def constant(rows: Mask) -> list[Column]:
         unasked = (column for column in features if not column.categorical)
+        if options.one_site:  # a column may vary at other sites
+            return [c for c in unasked if not present(features[c])[rows].any()]
         return [c for c in unasked if _design.is_constant(features[c], rows, options.intercept)]
 
     for column in constant(owned):

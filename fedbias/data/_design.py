@@ -114,7 +114,7 @@ def build(
     if options.standardize:
         to_original /= scale
         to_original[0] -= centre / scale
-    collinear = _collinear(gram, precision * size / scale, names, len(rows))
+    collinear = dependence(gram, precision * size / scale, names, len(rows))
     return Design(matrix, tuple(names), to_original, collinear)
 
 
@@ -142,7 +142,8 @@ def _coordinates(
     return names
 
 
-def _collinear(gram: Array, round_off: Array, names: list[str], rows: int) -> str | None:
+def dependence(gram: Array, round_off: Array, names: list[str], rows: int) -> str | None:
+    """Return a clause that names the linearly dependent columns, if there are any."""
     lengths = np.sqrt(np.diag(gram))
     values, vectors = np.linalg.eigh(gram / np.outer(lengths, lengths))
     # The eigenvalue that the stored values' round-off alone would give each direction.

@@ -26,6 +26,8 @@ T = TypeVar("T")
 class Options:
     """The arguments of `read`, by their names there. None leaves a choice to the source."""
 
+    one_site = False  # whether the table is one of several, and so may lack a class
+
     def __init__(self, given: Mapping[str, Any]) -> None:
         def get(name: str, check: Callable[..., T], *more: Any, **named: Any) -> T:
             return check(name, given[name], *more, **named)

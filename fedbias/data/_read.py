@@ -101,10 +101,7 @@ def read(
     >>> data.client_names, data.sizes.tolist(), data.coordinates, data.report["positive"]
     (('a', 'b'), [1, 2], ('intercept', 'dose'), 'yes')
     """
-    if isinstance(source, tuple) and len(source) == 2 and not isinstance(source[0], PATH_TYPES):
-        if target is not None:
-            raise SettingError("The tuple (X, y) holds the target already, so leave target out.")
-        source, target = source
+    source, target = with_target(source, target)
     options = Options(locals())
 
     # These load pandas, which `import fedbias` must not wait for.
@@ -112,3 +109,17 @@ def read(
     from ._sources import load
 
     return assemble(load(source, options), options)
+
+
+def with_target(source: Any, target: Any) -> tuple[Any, Any]:
+    """Return the table and the target, which a tuple (X, y) holds together."""
+    if isinstance(source, tuple) and len(source) == 2 and not isinstance(source[0], PATH_TYPES):
+        if target is not None:
+            raise SettingError("The tuple (X, y) holds the target already, so leave target out.")
+        return source
+    return source, target
+
+
+def options_of(**given: Any) -> Options:
+    """Return the options of a call of `read` with these arguments."""
+    return Options({**(read.__kwdefaults__ or {}), **given})

@@ -40,7 +40,7 @@ def load(source: Any, options: Options) -> list[Table]:
         source = sorted(source, key=lambda item: natural(str(item)))
     items = [source] if _is_path(source) else source
     if isinstance(items, list | tuple) and all(map(_is_path, items)):
-        paths = [path for item in items for path in _expand(item)]
+        paths = [path for item in items for path in expand_paths(item)]
         if not paths:
             raise DataError("The list of files is empty.")
         # A command line passes one file as a list of one; that is no site of its own.
@@ -100,7 +100,8 @@ def _is_path(value: object) -> bool:
     return isinstance(value, PATH_TYPES)
 
 
-def _expand(item: str | os.PathLike[str]) -> list[Path]:
+def expand_paths(item: str | os.PathLike[str]) -> list[Path]:
+    """Return the file that a path names, or those that a pattern matches."""
     text = os.fspath(item)
     if "://" in text or not re.search(r"[*?\[]", text) or Path(text).expanduser().exists():
         return [_existing(item)]

@@ -33,7 +33,7 @@ def read_target(column: Column, rows: Mask) -> Values:
     if (
         outcome in ("real", "count")
         and isinstance(values, Levels)
-        and _usual(values.labels) is None
+        and (len(values.labels) != 2 or _usual(values.labels) is None)
     ):
         raise column.refuse(filled, f"but the target of a {outcome} outcome must hold numbers.")
     # A target that is marked or left empty is refused before its empty rows are dropped.
@@ -55,6 +55,7 @@ class Target:
     outcome: str
     positive: str | None = None
     classes: tuple[str, ...] = ()
+    members: tuple[list[str], ...] = ()  # the table's values in each class
 
 
 def encode_target(column: Column, values: Values, kept: Mask) -> Target:
@@ -70,22 +71,23 @@ def encode_target(column: Column, values: Values, kept: Mask) -> Target:
             return Target(values[kept].astype(np.float64), outcome.replace("auto", "real"))
         classes = Levels(codes, list(map(spell, distinct)))
     labels, rows = classes.labels, len(classes.codes)
-    if len(labels) == 1:
+    if len(labels) == 1 and not column.options.one_site:
         raise DataError(
             f"The target {name} is {quote(labels[0])} in every complete row, "
             "but it needs two classes or more."
         )
     if outcome != "classes":
         chosen, positive = _positive(column, classes, kept)
-        return Target(
-            chosen[classes.codes].astype(float), outcome.replace("auto", "binary"), positive
-        )
+        members = tuple(np.array(labels)[side].tolist() for side in (~chosen, chosen))
+        values = chosen[classes.codes].astype(float)
+        return Target(values, outcome.replace("auto", "binary"), positive, members=members)
     if len(labels) > max(_FEW_CLASSES, rows / 2):
         raise DataError(
             f"The target {name} has {len(labels):,} different values in {rows:,} rows, which are "
             "too many to be classes. For a measurement, use LeastSquares."
         )
-    return Target(classes.codes.astype(np.float64), outcome, classes=tuple(labels))
+    members = tuple([label] for label in labels)
+    return Target(classes.codes.astype(np.float64), outcome, None, tuple(labels), members)
 
 
 def _check_counts(column: Column, values: Array, kept: Mask) -> None:
@@ -97,7 +99,7 @@ def _check_counts(column: Column, values: Array, kept: Mask) -> None:
         raise column.refuse(
             broken, "but a count is a whole number. For a rate, give the count and exposure=."
         )
-    if not values[kept].any():
+    if not (values[kept].any() or column.options.one_site):
         raise DataError(f"Every count in column {quote(column.name)} is zero.")
 
 
@@ -114,8 +116,8 @@ def _positive(column: Column, classes: Levels, kept: Mask) -> tuple[Mask, str]:
     """Return which classes are positive, and how the report says so."""
     name, labels = quote(column.name), classes.labels
     if column.options.positive:
-        chosen, text = _chosen(name, labels, column.options.positive)
-        if chosen.all() or not chosen.any():
+        chosen, text = _chosen(name, labels, column.options.positive, column.options.one_site)
+        if (chosen.all() or not chosen.any()) and not column.options.one_site:
             raise DataError(
                 f"With positive={text!r}, {'every' if chosen.all() else 'no'} row is positive: "
                 f"the target {name} holds {quoted(labels)}."
@@ -133,24 +135,35 @@ def _positive(column: Column, classes: Levels, kept: Mask) -> tuple[Mask, str]:
             "if it marks a missing value, or say which are positive, such as "
             f"positive={quote(labels[-1])}{threshold}. The softmax objective fits them all."
         )
-    if (usual := _usual(labels)) is None:
+    if (usual := _usual(labels)) is None and len(labels) == 1:
+        raise DataError(
+            f"The target {name} is {quote(labels[0])} in every complete row. Say with positive= "
+            "which class is positive, be it this one or another."
+        )
+    if usual is None:
         raise DataError(
             f"The target {name} has the classes {quoted(labels)}, and either could be the "
             f"positive one. Give positive={quote(labels[0])} or positive={quote(labels[1])}."
         )
-    return np.arange(2) == usual, labels[usual]
+    return np.array(labels) == usual, usual
 
 
-def _usual(labels: list[str]) -> int | None:
-    """Return the position of the positive class in a pair such as no and yes."""
+def _usual(labels: list[str]) -> str | None:
+    """Return the positive class of a pair such as no and yes, of which one may be absent."""
     folded = [fold(label).removesuffix(".").removeprefix("+") for label in labels]
     for pair in (text.split("/") for text in _PAIRS.split()):
-        if sorted(folded) in (sorted(pair), sorted((BLANK, pair[1]))):
-            return folded.index(pair[1])
+        if len(set(folded)) == len(labels) and set(folded) - {pair[1]} in (
+            {pair[0]},
+            {BLANK},
+            set(),
+        ):
+            return labels[folded.index(pair[1])] if pair[1] in folded else pair[1]
     return None
 
 
-def _chosen(name: str, labels: list[str], positive: tuple[str, ...]) -> tuple[Mask, str]:
+def _chosen(
+    name: str, labels: list[str], positive: tuple[str, ...], one_site: bool
+) -> tuple[Mask, str]:
     """Return which classes `positive` selects, and how the report says so."""
     numbers = parse(labels, ".")
 
@@ -178,7 +191,9 @@ def _chosen(name: str, labels: list[str], positive: tuple[str, ...]) -> tuple[Ma
         positive = tuple(positive[0].split(","))
     chosen = np.zeros(len(labels), bool)
     for value in positive:
-        if not (found := matching(value)):
+        # A site may lack a class, but one with several and no positive one is likely a misprint.
+        excused = one_site and (len(labels) == 1 or any(map(matching, positive)))
+        if not (found := matching(value)) and not excused:
             hint = nearest(value, labels[:100])
             raise DataError(
                 f"positive={value!r} is not a class of the target {name}{hint}, "
