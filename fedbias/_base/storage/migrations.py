@@ -92,11 +92,11 @@ def _means_the_same(name: str, stored: Snapshot, now: Snapshot, options: Options
     unspoken = list(_UNSPOKEN)
     if stored["spelling"] == 1:
         unspoken += [text for text, option in options[name].items() if not _is_simple(option)]
-    labels = before, value
+    labels = str(before), str(value)
     for text in map(re.escape, unspoken):
         pattern = rf"(?<=\(){text}, |, {text}(?=[,)])|\({text}\)$"
         labels = re.sub(pattern, "", labels[0]), re.sub(pattern, "", labels[1])
-    return bool(labels[0] == labels[1])
+    return labels[0] == labels[1]
 
 
 def _is_simple(option: object) -> bool:

@@ -51,6 +51,8 @@ def results():
 
 
 def values(result):
+    if hasattr(result, "units") and not hasattr(result, "columns"):
+        return result.to_dict(result.units)
     return plain(result.to_dict("list") if hasattr(result, "columns") else result)
 
 
