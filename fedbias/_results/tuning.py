@@ -17,8 +17,8 @@ from .forecast import Forecast
 if TYPE_CHECKING:
     import pandas as pd
 
-_CHOICES = ["algorithm", "noise", "clients", "local_steps", "participation", "sampling", "method"]
-_CHOICES += ["orders", "ratio"]
+_CHOICES = ["algorithm", "noise", "batch_size", "clients", "local_steps", "participation"]
+_CHOICES += ["sampling", "method", "orders", "ratio"]
 _NUMBERS = ["step_size", "rounds", "tail", "rmse", "rmse_stderr", "worst_se", "worst_se_stderr"]
 _NUMBERS += ["models", "gradients", "rows", "chains"]
 _MOST_SHOWN = 10  # choices in print
@@ -48,6 +48,7 @@ class Tuning(Report):
     _trials: list[dict[str, Any]]  # the rows of `table`
     # The winner's batch size, and every option of its plugins, since a label omits the defaults.
     _in_full: dict[str, Any] = field(default_factory=dict)
+    _in_se: bool = False  # whether the choices are ranked by their worst coefficient
 
     _DERIVED = ("deployment",)
 
@@ -116,7 +117,7 @@ class Tuning(Report):
         return [name for name in _CHOICES if len({row.get(name) for row in self._trials}) > 1]
 
     def _title(self) -> str:
-        asked = f"Least error after {self.forecast.rounds:,} rounds"
+        asked = f"Least error{' in SEs' * self._in_se} after {self.forecast.rounds:,} rounds"
         if self.status != "completed":
             target = f"an rmse of {self.target:g}" if self.target else f"{self.target_se:g} SEs"
             asked = f"{'Fewest rounds' if self.status == 'reached' else 'Nearest'} to {target}"

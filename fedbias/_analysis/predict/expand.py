@@ -54,6 +54,7 @@ def expand(settings: ExpandSettings) -> Expansion:
         in_steps=in_steps,
         step_sizes=found[0].step_sizes,
         coordinates=federations[0].coordinates(),
+        fit=optimum.fit,
         settings=described | free,
         versions=versions(),
     )

@@ -1,6 +1,8 @@
 """The choices that `tune` is given, expanded from their lists and validated."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,16 +10,24 @@ from typing import Any
 from fedbias._base import validate
 from fedbias._base.errors import SettingError
 from fedbias._base.settings import Epochs, ForecastSettings, check_names
+from fedbias._contracts import registry
+from fedbias._contracts.objective import RowObjective
+from fedbias._contracts.row_noise import RowNoise
 from fedbias._model.federation import Federation, resolve
 from fedbias._verbs.sweep.grid import combinations, is_axis, read_rows, seed_of
 
-from .request import Request, read_request
+from .request import JACKKNIFE, NONE, RICHARDSON, Request, read_request
 from .search import COMPLETED, MISSED, REACHED, Trial
 
 # What may differ between choices. The rest poses the question, which all must share.
 _OF_THE_METHOD = ("algorithm", "noise", "clients", "local_steps", "participation", "sampling")
 _CHOICES = (*_OF_THE_METHOD, "step_size", "tail", "method", "orders", "ratio")
 _NAMES = [item.name for item in dataclasses.fields(ForecastSettings)]
+
+# The usual choices. Each algorithm has the cure for most of its bias: FedAvg's is drift, and
+# SCAFFOLD's the shift from noise. Cures are tried at the most local steps.
+_CURES, _LOCAL_STEPS, _BATCHES = {"fedavg": RICHARDSON, "scaffold": JACKKNIFE}, (1, 3, 10), (8, 32)
+_LONGEST_EPOCH = 20  # local steps; a longer one would take most of the search's time
 
 
 @dataclass(eq=False)
@@ -66,11 +76,38 @@ def rank(trial: Trial) -> tuple[float, ...]:
     return 1, trial.score if trial.status == COMPLETED else trial.error[0], work
 
 
+def usual_choices(shared: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the choices that a federation usually has, but for what `shared` has settled.
+
+    The objective in `shared` is replaced by an instance, so that it is built only once.
+    """
+    given = shared.get("objective", ForecastSettings.objective)
+    shared["objective"] = objective = registry.resolve("objective", given)
+    # Each way to take a gradient, and the local steps of an epoch in that way.
+    noises: list[tuple[Any, float]] = [(None, math.inf)]
+    if isinstance(objective, RowObjective):
+        rows = int(objective.site_rows.max())
+        noises = [(registry.resolve("noise", "minibatch", {"size": b}), rows / b) for b in _BATCHES]
+        noises = [*(pair for pair in noises if pair[1] > 1), ("none", math.inf)]
+    found = []
+    for algorithm, (noise, epoch) in itertools.product(_CURES, noises):
+        plain = {"algorithm": algorithm, "noise": noise, "method": NONE}
+        # With one local step, SCAFFOLD is FedAvg.
+        lengths = [
+            *_LOCAL_STEPS[algorithm == "scaffold" :],
+            *[Epochs(1)] * (epoch <= _LONGEST_EPOCH),
+        ]
+        found += [plain | {"local_steps": steps} for steps in lengths]
+        found += [plain | {"local_steps": _LOCAL_STEPS[-1], "method": _CURES[algorithm]}]
+    settled = {*shared, *["method"] * ("orders" in shared)}
+    return [{name: value for name, value in row.items() if name not in settled} for row in found]
+
+
 def expand_choices(
     listed: Iterable[Mapping[str, Any]] | None, shared: Mapping[str, Any]
 ) -> list[Choice]:
     """Return each combination of the lists in `shared`, for each of `listed`."""
-    check_names("tune", shared, [*_NAMES, "target", "target_se", "settings", "executor"])
+    check_names("tune", shared, [*_NAMES, "target", "target_se", "choices", "settings", "executor"])
     rows = read_rows("tune", listed, shared, _NAMES)
     fixed = [name for name in _NAMES if name not in _CHOICES]
     for name in fixed:
@@ -106,6 +143,8 @@ def _choice(given: dict[str, Any], settings: ForecastSettings) -> Choice:
         progress=False,
     )
     described = {k: v for k, v in federation.describe().items() if k in _OF_THE_METHOD}
+    if isinstance(federation.noise, RowNoise):
+        described["batch_size"] = federation.noise.size
     if isinstance(settings.local_steps, Epochs):
         described["local_steps"] = repr(settings.local_steps)
     return Choice(given, concrete, federation, request, described | request.correction.describe())

@@ -33,7 +33,7 @@ _ROUND_OFF = 16 * EPS  # relative to the optimum: errors below this are all alik
 
 @dataclass(frozen=True)
 class Goal:
-    """The error to get under, as an rmse or `in_se`; None asks for the least rmse."""
+    """The error to get under, as an rmse or `in_se`; None asks for the least."""
 
     target: float | None = None
     in_se: bool = False
@@ -157,6 +157,8 @@ def _trial(problem: Problem, request: Request, stage: Stage, rounds: int) -> Tri
         return Trial(problem.step_size, DIVERGED, message=str(diverged))
     if target is None:
         floor = max(optimum.error, _ROUND_OFF * float(optimum.point.norm()))
+        if stage.goal.in_se and optimum.fit is not None:
+            floor /= optimum.fit.stderr.min()
         status, score = COMPLETED, max(error[0], floor)
     elif is_under(error, target):
         status, score = REACHED, _crossing(path, target)

@@ -3,7 +3,7 @@
 import concurrent.futures
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from fedbias._verbs.sweep.task import FAILED, REFUSED
 from fedbias._verbs.sweep.workers import check_executor
 
 from . import scores
-from .choices import Choice, expand_choices, rank
+from .choices import Choice, expand_choices, rank, usual_choices
 from .forecast import EFFORT, forecast_of
 from .race import Race
 from .request import read_request
@@ -50,6 +50,7 @@ def tune(
     *,
     target: float | None = None,
     target_se: float | None = None,
+    choices: Literal["usual"] | None = None,
     settings: Iterable[Mapping[str, Any]] | None = None,
     executor: concurrent.futures.Executor | None = None,
     **shared: Any,
@@ -63,6 +64,9 @@ def tune(
         target: The rmse to get under. `rounds`, if given too, is then the most to consider.
         target_se: For a table, in its place: the rmse of the worst coefficient, in the pooled
             fit's standard errors.
+        choices: "usual" compares FedAvg and SCAFFOLD, local steps and epochs, batch sizes up to
+            full, and the cures; a table's are ranked by the worst coefficient's error in standard
+            errors. What `shared` gives is not varied.
         settings: Explicit choices. Each is combined with `shared`.
         executor: Where to search the choices: any `concurrent.futures` executor, or a Dask client.
             The numbers do not depend on it.
@@ -77,21 +81,28 @@ def tune(
         WorkerError: If the executor breaks down.
     """
     check_executor(executor)
+    if choices is not None:
+        validate.choice("choices", choices, ("usual",))
+        if settings is not None:
+            raise SettingError("Give either choices or settings, not both.")
+        settings = usual_choices(shared)
     with engine_access():
-        choices = expand_choices(settings, shared)
-        request = choices[0].request
+        compared = expand_choices(settings, shared)
+        request = compared[0].request
         goal = _read_goal(target, target_se, request.rounds)
-        optimum = choices[0].federation.optimum
+        optimum = compared[0].federation.optimum
+    if choices is not None and goal.target is None:
+        goal = Goal(in_se=scores.has_standard_errors(optimum.fit))
     if goal.in_se and not scores.has_standard_errors(optimum.fit):
         raise SettingError(
             "target_se needs an objective that was built from a table, and whose pooled fit has "
             "standard errors; give the rmse as target."
         )
     with Progress(request.progress) as bar:
-        race = Race(choices, goal, optimum, executor, bar)
+        race = Race(compared, goal, optimum, executor, bar)
         race.hold(request.rounds)
     with engine_access():
-        winner, given, found, status = _confirmed(choices, goal, optimum)
+        winner, given, found, status = _confirmed(compared, goal, optimum)
     for category, message in dict.fromkeys(map(tuple, race.warnings)):
         warn(message, getattr(errors, category))
     notes = []
@@ -111,7 +122,8 @@ def tune(
         target=None if goal.in_se else goal.target,
         target_se=goal.target if goal.in_se else None,
         _chosen={name: _plain(value) for name, value in given.items()},
-        _trials=_rows(choices),
+        _trials=_rows(compared),
+        _in_se=goal.in_se,
         _in_full=_in_full(winner, found),
     )
     return result._holding(given)
