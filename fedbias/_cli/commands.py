@@ -125,8 +125,8 @@ def _tune(values: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     if len(goal) > 1 or not (goal or "rounds" in values):
         raise SettingError("Give --rounds as a budget, or one of --target-rmse and --target-se.")
     if "target_rmse" in goal:
-        return {"target": validate.positive("--target-rmse", goal["target_rmse"])}
-    return goal
+        goal = {"target": validate.positive("--target-rmse", goal["target_rmse"])}
+    return goal | {"choices": extra.get("choices")}
 
 
 _verb("run", "Measure the bias by simulation.", RunSettings, o.FIGURE)

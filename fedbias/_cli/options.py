@@ -116,6 +116,7 @@ SWEEP = _MANY + _panel("Options", ("debias", "on", "Also give the corrected esti
 # --target is the column of a table that a model predicts, so the target error is named in full.
 TUNE = _MANY + _panel(
     "Settings",
+    ("choices", "text", "'usual' compares FedAvg and SCAFFOLD, local steps, batches and cures."),
     ("target_rmse", "number", "Find the fewest rounds to this rmse."),
     ("target_se", "number", "The same, in SEs of a table's worst coefficient."),
 )

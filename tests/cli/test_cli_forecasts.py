@@ -89,6 +89,13 @@ def test_tune_reports_all_that_a_deployment_needs(tmp_path):
     assert (raw["deployment"]["standardised"], raw["deployment"]["scales"]) == (False, {})
 
 
+def test_tune_takes_the_usual_choices():
+    line = f"tune {DATA} --choices usual --batch-size full --step-size 0.3 --rounds 2"
+    found = json.loads(invoke(f"{line} --no-parts --json").stdout)
+    assert {row["algorithm"] for row in found["table"]} == {"fedavg", "scaffold"}
+    assert found["deployment"]["scales"].keys() == {"age", "dose", "weight"}
+
+
 def test_tune_takes_a_target_rmse():
     line = "tune --objective quadratic --noise none --start 8 --step-size 1/2 --tail 1"
     assert "rounds=4" in invoke(f"{line} --target-rmse 0.1").stdout.splitlines()[0]

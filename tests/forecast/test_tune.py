@@ -77,6 +77,29 @@ def test_close_choices_are_scored_again_on_more_runs():
     assert t.table.chains[0] == t.table.chains[1] > t.table.chains[2]
 
 
+@pytest.mark.slow
+def test_the_usual_choices_are_ranked_in_standard_errors():
+    t = fedbias.tune(objective=LOGISTIC, rounds=4, choices="usual", parts=False)
+    best = t.table[t.table.best]
+    assert set(best.algorithm) == {"fedavg", "scaffold"}
+    assert set(best.local_steps) == {1, 3, 10, "Epochs(1)"}
+    assert set(best.batch_size.fillna(0)) == {8, 32, 0}
+    assert set(best.method) == {"none", "richardson", "jackknife"}
+    assert best.worst_se.is_monotonic_increasing
+    alone = {k: v for k, v in t.settings.items() if k != "step_size"}
+    steps = t.settings["step_size"] * np.geomspace(0.5, 2, 9)
+    assert t.forecast.worst_se < 1.1 * min(
+        fedbias.forecast(**alone, step_size=step).worst_se for step in steps
+    )
+    assert set(t.deployment["scales"]) == {"age", "dose", "weight"}
+
+
+def test_what_is_given_is_not_varied_among_the_usual_choices():
+    given = {"algorithm": "proxskip", "noise": "none", "step_size": 0.1, "method": "none"}
+    t = fedbias.tune(objective=LOGISTIC, **given, rounds=2, choices="usual", chains=2, parts=False)
+    assert sorted(t.table.local_steps) == [1, 3, 10]
+
+
 def test_plugin_options_and_cures_are_choices():
     algorithms = [fedbias.algorithms.FedProx(mu=mu) for mu in (0.1, 3.0)]
     settings = STILL | {"algorithm": algorithms, "step_size": 0.05, "rounds": 100}
@@ -222,6 +245,8 @@ def test_it_is_saved_and_repeats_where_its_plugins_have_names(chosen, tmp_path):
         ({"rounds": 5, "step_size": [0.1, -1]}, SettingError, "must be positive"),
         ({"rounds": 5, "chains": 10**12}, SettingError, "lower chains"),
         ({"rounds": 5, "executor": 2}, SettingTypeError, "executor must be"),
+        ({"rounds": 5, "choices": "all"}, SettingError, "choices must be"),
+        ({"rounds": 5, "choices": "usual", "settings": [{}]}, SettingError, "not both"),
         ({"rounds": 5, "rtol": 0.1}, SettingTypeError, "no setting 'rtol'"),
         ({"rounds": 50, "step_size": [5, 9]}, fedbias.DivergenceError, "No choice.*step_size=5"),
     ],

@@ -89,13 +89,18 @@ def usual_choices(shared: dict[str, Any]) -> list[dict[str, Any]]:
         rows = int(objective.site_rows.max())
         noises = [(registry.resolve("noise", "minibatch", {"size": b}), rows / b) for b in _BATCHES]
         noises = [*(pair for pair in noises if pair[1] > 1), ("none", math.inf)]
+    given = shared.get("algorithm", "fedavg")
+    unequal = all(
+        registry.resolve("algorithm", each).supports_unequal_steps
+        for each in (given if is_axis("algorithm", given) else [given])
+    )
     found = []
     for algorithm, (noise, epoch) in itertools.product(_CURES, noises):
         plain = {"algorithm": algorithm, "noise": noise, "method": NONE}
         # With one local step, SCAFFOLD is FedAvg.
         lengths = [
             *_LOCAL_STEPS[algorithm == "scaffold" :],
-            *[Epochs(1)] * (epoch <= _LONGEST_EPOCH),
+            *[Epochs(1)] * (unequal and epoch <= _LONGEST_EPOCH),
         ]
         found += [plain | {"local_steps": steps} for steps in lengths]
         found += [plain | {"local_steps": _LOCAL_STEPS[-1], "method": _CURES[algorithm]}]

@@ -1,7 +1,7 @@
 """Minimising a score over the step size, which may be wrong by orders of magnitude at first."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 _RUNGS = 20  # doublings or halvings from the first guess: a factor of a million either way
 _PATIENCE = 2  # rungs without a gain, after which a direction is given up
@@ -14,9 +14,10 @@ _MOST_REFINEMENTS = 16  # enough to close two gaps of a factor 2 to under 1%
 class Ladder:
     """The scores of the step sizes tried so far; infinity stands for divergence."""
 
-    def __init__(self, score: Callable[[float], float]) -> None:
-        self._score = score
-        self.tried: dict[float, float] = {}
+    def __init__(
+        self, score: Callable[[float], float], tried: Iterable[tuple[float, float]] = ()
+    ) -> None:
+        self._score, self.tried = score, dict(tried)
 
     @property
     def best(self) -> float:
@@ -57,7 +58,8 @@ class Ladder:
 
     def _try(self, step: float) -> float:
         step = _rounded(step)
-        self.tried[step] = self._score(step)
+        if step not in self.tried:
+            self.tried[step] = self._score(step)
         return self.tried[step]
 
 

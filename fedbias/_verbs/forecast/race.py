@@ -18,6 +18,8 @@ from .search import COMPLETED, MISSED, REACHED, Goal, Outcome, Stage, Trial, sea
 
 # Step sizes share their noise, so few runs rank them. Choices share none, so ties are replayed.
 _SEARCH, _REPLAY = Effort(32, 1024, seconds=0.2), Effort(64, 4096, seconds=3.0)
+# Among so many choices, all get few runs and a rough step size, and only the leaders a fine one.
+_CROWD, _HEAT, _FINALISTS = 16, Effort(24, 24, seconds=0), 4
 _TIED = 2  # standard errors of a difference
 _MOST_REPLAYED = 4  # choices at once
 _FIRST_HORIZON, _GROWTH = 16, 4  # rounds, and their factor from one stage to the next
@@ -46,9 +48,24 @@ class Race:
         """Search every choice, on runs of `rounds` rounds, or with a target of at most so many."""
         if self._goal.target is not None:
             self._lengthen(self._goal.target, rounds)
+        elif rounds is not None and len(self._choices) >= _CROWD:
+            self._sift(Stage(self._goal, self._optimum, rounds, _HEAT))
         elif rounds is not None:
             self._search({choice: self._stage(rounds) for choice in self._choices})
         self._replay_ties(rounds)
+
+    def _sift(self, stage: Stage) -> None:
+        """Find every choice's step size to a factor of 2, and refine those of the leaders."""
+        self._search(dict.fromkeys(self._choices, dataclasses.replace(stage, final=False)))
+        finals = {
+            choice: dataclasses.replace(
+                stage, tried=tuple((trial.step_size, trial.score) for trial in choice.trials)
+            )
+            for choice in sorted(self._choices, key=lambda each: rank(each.best))[:_FINALISTS]
+            if choice.settings.step_size is None and choice.best.status == COMPLETED
+        }
+        if finals:
+            self._search(finals)
 
     def _lengthen(self, target: float, most: int | None) -> None:
         """Lengthen the runs until a choice reaches the target, or none is likely to."""

@@ -72,6 +72,7 @@ class Stage:
         effort: Sets the number of runs, unless the settings do.
         guess: The step size to search from, if a better one than the usual is known.
         final: Whether to refine the step size even if the target is missed.
+        tried: The step sizes that a stage like this one has scored, each with its score.
     """
 
     goal: Goal
@@ -80,6 +81,7 @@ class Stage:
     effort: Effort
     guess: float | None = None
     final: bool = True
+    tried: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def search(settings: ForecastSettings, stage: Stage) -> Outcome:
             trials.append(_trial(problem, request, stage, math.ceil(min([rounds, *reached]))))
             return trials[-1].score
 
-        bracketed, ladder = True, Ladder(score)
+        bracketed, ladder = True, Ladder(score, stage.tried)
         try:
             if settings.step_size is not None:
                 score(settings.step_size)
