@@ -63,6 +63,7 @@ class Solver(ABC):
         accuracy: The relative residual that a solve leaves.
         set_up: The products that it took to make this solver.
         is_finite: False if A is known to overflow. No method may then be used.
+        is_singular: True if A is known to be.
         is_defective: True if A's null space is known to meet its range. Only `eigenvalues` and
             `solve`, which then gives None, may be used.
     """
@@ -70,7 +71,7 @@ class Solver(ABC):
     operator: Operator
     accuracy: float
     set_up = 0
-    is_finite, is_defective = True, False
+    is_finite, is_singular, is_defective = True, False, False
 
     @abstractmethod
     def solve(self, rows: Tensor, enough: float = 0.0) -> Tensor | None:
@@ -119,7 +120,8 @@ class Dense(Solver):
         null = values <= _NULL * self.accuracy * len(like) ** 0.5 * max(1, float(values[0]))
         conserved, resting = left[:, null].mT, right[null].mT
         overlap = conserved @ resting
-        self.is_defective = bool(null.any() and torch.linalg.svdvals(overlap)[-1] < _DEFECTIVE)
+        self.is_singular = bool(null.any())
+        self.is_defective = self.is_singular and torch.linalg.svdvals(overlap)[-1] < _DEFECTIVE
         if self.is_defective:
             return
         # The projector on the null space, along the range. Unlike a pseudo-inverse, it keeps

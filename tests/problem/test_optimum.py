@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 import scipy.integrate
+import scipy.optimize
 import torch
 from cases import uneven
-from fedbias.objectives import FromGradient, FromLoss, LinearSystem, Quadratic
+from fedbias.objectives import FromGradient, FromLoss, FromModule, LinearSystem, Quadratic
 from fedbias.objectives.logcosh import log_cosh
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -166,6 +167,45 @@ def test_descent_ends_where_an_ode_solver_does(seed):
     np.testing.assert_allclose(find(gradient, start, dim=3).point, path.y[:, -1], atol=1e-7)
 
 
+@pytest.mark.slow_beyond(1)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stiff_descent_in_many_dimensions_keeps_its_basin(seed):
+    rng = np.random.default_rng(seed)
+    axes, start = tensor(np.linalg.qr(rng.normal(size=(70, 70))).Q), rng.uniform(-2.5, 2.5, 70)
+    rates, wells = torch.logspace(-3, 0, 70).double(), 2 * math.pi * rng.integers(-2, 3, 70)
+    optimum = find(
+        lambda x: (rates * (x @ axes).sin()) @ axes.T, axes @ tensor(start + wells), dim=70
+    )
+    assert_found(optimum, axes @ tensor(wells), 1e-9)
+
+
+def test_single_precision_in_a_large_and_ill_conditioned_problem():
+    rng = np.random.default_rng(0)
+    rows = tensor(rng.normal(size=(200, 100)) * np.logspace(-1.5, 1, 100))
+    labels = tensor(rng.random(200) < 0.5)
+
+    def gradient(dtype):
+        z, y = rows.to(dtype), labels.to(dtype)
+        return lambda x: (((x.to(dtype) @ z.T).sigmoid() - y) @ z / 200).double() + 0.01 * x
+
+    exact = find(gradient(torch.float64), dim=100).point
+    assert_found(find(gradient(torch.float32), dim=100), exact, 1e-2)
+
+
+def test_a_steep_wall_is_no_kink():
+    assert_found(find(lambda x: (x - 1e6).tanh()), 1e6, 1e-9)
+
+
+@pytest.mark.slow
+def test_a_network_whose_minimum_is_on_a_kink_is_told_so():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = torch.nn.Sequential(torch.nn.Linear(5, 9), torch.nn.ReLU(), torch.nn.Linear(9, 3))
+        data = [(x, (x[:, :3] * x[:, 2:]).argmax(1)) for x in torch.randn(3, 60, 5)]
+    with pytest.raises(fedbias.SettingError, match="kink of ReLU"):
+        find(FromModule(module, torch.nn.functional.cross_entropy, data, 0.03))
+
+
 def test_an_optimum_is_local_after_negative_curvature_or_from_the_objectives_own_point():
     assert find(lambda x: x**3 - x, 0.1).local
     assert not find(lambda x: g(x - 3)).local
@@ -217,6 +257,53 @@ def test_the_remedy_in_a_refusal_works(gradient, words, remedy):
         find(gradient)
     optimum = find(gradient, **remedy)
     assert 0 < optimum.smallest_curvature <= optimum.largest_curvature < math.inf
+
+
+def factorisation(inputs, outputs, decay):
+    """Return x @ A @ B of rank 4, on three clients."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(*sizes, bias=False) for sizes in ((inputs, 4), (4, outputs))]
+        data = [(x, x @ torch.randn(inputs, outputs) / 2) for x in torch.randn(3, 40, inputs)]
+    return FromModule(torch.nn.Sequential(*layers), torch.nn.functional.mse_loss, data, decay)
+
+
+def ring():
+    objective = FromLoss(lambda x: (x.square().sum(-1) - 1) ** 2, 3)
+    objective.initial_point = tensor([2, 0.3, -1])
+    return objective
+
+
+@pytest.mark.slow_beyond(1)
+@pytest.mark.parametrize(
+    "build",
+    [
+        ring,
+        lambda: factorisation(6, 5, 0.01),
+        lambda: factorisation(6, 5, 0),
+        lambda: factorisation(20, 12, 0.1),
+    ],
+)
+def test_a_symmetry_is_not_blamed_on_the_weight_decay(build):
+    with pytest.raises(fedbias.SettingError, match=r"symmetry.*forecast.*optimum=") as caught:
+        find(build())
+    assert "raise" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_the_remedy_for_a_symmetry_works():
+    objective = factorisation(6, 5, 0.01)
+
+    def pooled(x):
+        theta = tensor(x).expand(3, -1)
+        loss, gradient = (objective.weights @ f(theta) for f in (objective.loss, objective))
+        return float(loss), gradient.numpy()
+
+    trained = scipy.optimize.minimize(pooled, objective.initial_point, jac=True, tol=1e-10)
+    settings = {"algorithm": "fedavg", "step_size": 0.1, "local_steps": 2, "noise": "none"}
+    found = fedbias.forecast(objective=objective, optimum=trained.x, rounds=30, tail=1, **settings)
+    end = fedbias.trajectory(objective=objective, rounds=30, compile=False, **settings)[0, -1]
+    assert found.excess_loss == pytest.approx(pooled(end)[0] - trained.fun, rel=1e-6)
 
 
 def test_a_plugins_exception_is_reported():

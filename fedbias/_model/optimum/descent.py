@@ -1,55 +1,83 @@
-"""Following gradient descent to a root of the mean gradient, in few and long steps.
+"""Following gradient descent to a root of the mean gradient, and saying what kind of root it is.
 
-Each step solves the linearised descent exactly (see `slope`), for as long a time as the real
-gradient bears it out. So the search stays in the basin where it began, needs no loss, and ends as
-Newton's method.
+SciPy integrates x′ = −g(x), which stays in the basin where it began and needs no loss. Newton's
+method finishes, once its steps are short beside the way that descent has come. Where the path does
+not matter, as on a convex loss, Newton's method goes first.
 """
 
 import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedbias._base.validate import EPS
+from fedbias._base.validate import EPS, Array
+from fedbias._numerics.linear import LARGEST_FACTORISED
 
-from .field import Field
-from .krylov import Krylov, slopes
-from .round_off import arithmetic_noise, measured_noise
-from .slope import Slope
+from .field import Field, Hessian
+
+if TYPE_CHECKING:
+    from scipy.integrate import OdeSolver
 
 Report = Callable[[str, float, float], None]  # takes an activity, the work done and the total
 
-_STEPS = 600
-# A step's error as a part of its length: where the path decides the end, and where it does not.
-_STRICT, _LOOSE = 0.1, 0.5
-_TRIALS = 200  # of one step's time, each twice or a fraction of the last
-_FIRST_LENGTH = 1e-6  # of the first trial, relative to x or 1; later ones double
-_SHORT = 1e-3  # relative to the search's extent: a step that may cross a jump, or be round-off
-_PATIENCE = 40  # short steps in a row that do not halve the gradient, before the search gives up
-_VANISHED = 1e-10  # relative to the first gradient: one so small is not held up by a kink
+# Work, in passes over the data.
+_STAGE = 500  # after so many, the integration pauses
+_PATIENCE = 1000  # with no negative curvature met in so many, Newton's steps may be long
+_BUDGET = 30_000
+_JACOBIANS = 10  # explicit steps give way to implicit ones, once they have cost as much as so many
+
+_STAGES, _GROWTH = 120, 4  # the most; and of the time, from one to the next
+_FIRST_LENGTH = 1e-4  # of the first stage, relative to x or 1
+_TOLERANCE = 1e-3  # of the way so far, in one step; each wall multiplies it by that again
+_FIRST_STEP = 1e-2  # of a stage's time
+_INERTIA = 1 / 32  # of a stage's time: how far a path with inertia lags
+_RESOLUTION = 10  # tolerances: how near a kink the steps stay that go to and fro across it
+_STILL = 0.03  # of the way so far, or that which the gradient would take it: a stage that stalls
+_KINKS, _STALLS = 2, 4  # such stages that end the search: at a kink, and in all
+_BISECTIONS = 60  # they take any length down to round-off
+_LEAST_JUMP = 1e-3  # of the gradient: a smaller one holds nothing up, and may be round-off
 _FARTHEST = 1e30  # relative to the start or 1: where descent has left for infinity
-_LONGEST = 1e10  # time constants of the stiffest direction, past which a Krylov space is blind
+_VANISHED = 1e-10  # relative to the first gradient: one so small is not held up by a kink
+_KICK = 1e-2  # of the way so far: a step off a saddle, and the distance at which it is taken
+
+_REACH = 0.1  # of the way so far: how far Newton's method may go where the path matters
+_ITERATIONS, _HALVINGS = 100, 10  # of Newton's method, and of one of its steps
+_SUFFICIENT = 0.4  # of the fall in the gradient that a step promises (Armijo's rule)
+_FORCING = 1e-1  # of the gradient: the most that a step's own solve may leave
+_SHORT = 1e-3  # relative to the search's extent: a step that may be round-off
+
+# Of the box about a root.
+_CORNERS = 3  # pairs of points at which it is tested
+_MARGIN = 32.0  # how many times it must be wider than the errors within it
+_WIDENINGS = 40  # each is by `_MARGIN` where round-off hides all response
+_NARROWEST = 1e-30  # its first half-width where x is 0; single precision still holds that
+_NEAR = 1e-9  # in the units of x: far within the step of a difference
 
 
 class End(enum.Enum):
-    """How a descent ended."""
+    """How a descent ended, if not at a minimum."""
 
-    ROOT = enum.auto()
     STOPPED = enum.auto()  # where the caller asked
     NOT_FINITE = enum.auto()  # where it began
     ENDLESS = enum.auto()  # it goes on, or leaves for infinity
     STALLED = enum.auto()  # it stops where the gradient is not zero
-    TOO_FLAT = enum.auto()  # its directions' speeds differ by more than products can resolve
+    TOO_FLAT = enum.auto()  # its directions' speeds differ by more than it can resolve
+    SADDLE = enum.auto()  # it began on one
+    FLAT = enum.auto()  # at a root with no curvature in some direction
 
 
 @dataclass(frozen=True)
-class _Step:
-    change: Tensor
-    each: Tensor  # the clients' gradients at its end
-    time: float
+class Root:
+    """A root: H there, the clients' gradients, and their mean's round-off; None if it is flat."""
+
+    hessian: Hessian
+    each: Tensor
+    noise: Tensor | None
 
 
 class Descent:
@@ -57,162 +85,274 @@ class Descent:
 
     Attributes:
         x: Where it is.
-        each: The clients' gradients there.
-        travelled: The farthest that each coordinate has been from the start.
         bent_down: Whether it has met negative curvature.
     """
 
     def __init__(self, field: Field, start: Tensor, report: Report | None = None) -> None:
         self.field, self._start, self._report = field, start, report
-        self.x, self.each = start, field.each(start)
-        self.travelled, self.bent_down = torch.zeros_like(start), False
-        self._noise = torch.zeros_like(start)  # measured, in the gradient
-        self._unit = max(float(start.abs().max()), 1.0)
-        self._any_path = field.objective.unique_optimum
-        self._time = 1.0
-        self._length = math.inf if self._any_path else _FIRST_LENGTH * self._unit
+        self.x, self._gradient, self.bent_down = start, field(start), False
+        self._travelled = torch.zeros_like(start)  # the farthest that each coordinate has been
+        self._unit, self._first = max(float(start.abs().max()), 1.0), self._size()
+        self._last, self._last_stage = (start, self._gradient), 0  # evaluation; work
+        self._tried_at = self._first  # the gradient's size where Newton's method last failed
+        self._kinks, self._walls = 0, 0  # stages that have stalled at either
+        self._began, self._explicit_work = field.passes, 0
 
-    @property
-    def gradient(self) -> Tensor:
-        """The mean gradient at `x`."""
-        return self.field.weights @ self.each
-
-    @property
-    def extent(self) -> float:
-        """The largest length that the search knows of."""
-        return max(self._unit, float(self.travelled.max()), float(self.x.abs().max()))
-
-    def run(self, until: Callable[[Tensor], bool] = lambda x: False) -> End:
-        """Descend until the gradient is round-off or `until(x)` holds, or while there is hope."""
-        if not self.gradient.isfinite().all():
+    def run(self, until: Callable[[Tensor], bool] = lambda x: False) -> Root | End:
+        """Descend to a minimum, or until `until(x)` holds, or while there is hope."""
+        if not self._gradient.isfinite().all():
             return End.NOT_FINITE
-        first = best = float(self.gradient.abs().max())
-        idle, stiffest = 0.0, 0.0
-        for _ in range(_STEPS):
-            if not self.gradient.any() or (slope := self._advance()) is None:
-                self._tidy()
-                return End.ROOT
+        time, due, tried = 0.0, True, 0
+        for _ in range(_STAGES):
+            work = self.field.passes - self._began
+            if due or work > _BUDGET:
+                if (found := self._finish(work)) is not None:
+                    return found
+                tried = self.field.passes - self._began
+            if self._kinks >= _KINKS and self._size() > _VANISHED * self._first:
+                return End.STALLED
+            if work > _BUDGET or self._kinks + self._walls >= _STALLS or not self._gradient.any():
+                return End.TOO_FLAT
+            before, stalls = self.x, self._kinks + self._walls
+            time = self._flow(time or _FIRST_LENGTH * self._unit / self._first, until)
             if until(self.x):
                 return End.STOPPED
-            size = float(self.gradient.abs().max())
-            if self._report is not None and best > 0:
-                self._report("Finding the optimum", math.log(first / best), -math.log(EPS))
-            if self.extent > _FARTHEST * self._unit:
-                return End.ENDLESS
-            if size < _VANISHED * first and not isinstance(slope, Krylov) and not slope.survey():
-                idle += _PATIENCE / 10  # it is converging, but not to a point
-            elif size < best / 2:
-                best, idle = size, 0
-            elif slope.exhausted:
-                idle += _PATIENCE / 4  # such steps are the dearest
-            else:
-                idle = idle + 1 if self._length <= self._hop() else 0
-            stiffest = max(stiffest, slope.spectrum.largest)
-            if isinstance(slope, Krylov) and self._time * stiffest > _LONGEST and size < first:
-                return End.TOO_FLAT
-            if idle >= _PATIENCE or not self._length:
-                self._tidy()
-                if not self.gradient.any():
-                    return End.ROOT
-                flat = size < _VANISHED * first or slope.exhausted or not slope.survey()
-                return End.TOO_FLAT if flat else End.STALLED
+            if not self._extent(self.x) < _FARTHEST * self._unit:
+                break
+            slowing = (self.x - before).norm() < self._travelled.norm() / 2
+            changed = self._size() < self._tried_at / 2 or work > 2 * tried
+            stalled = self._kinks + self._walls > stalls or not self._gradient.any()
+            due = bool(slowing and changed) or stalled
         return End.ENDLESS
 
-    def leave(self, direction: Tensor) -> None:
-        """Step off a saddle, as any noise would."""
-        change = direction * (self._hop() / direction.norm())
-        self._take(_Step(change, self.field.each(self.x + change), self._time))
+    def _flow(self, time: float, until: Callable[[Tensor], bool]) -> float:
+        """Integrate for `time`, or for as long as a stage may take; return the next one's time."""
+        field, origin, began = self.field, self.x, self.field.passes
+        stiff = self._explicit_work > _JACOBIANS * field.dim and field.dim <= LARGEST_FACTORISED
+        pushed, allowed = 0.0, _STAGE + stiff * _JACOBIANS * field.dim
+        with np.errstate(all="ignore"):  # a step that overflows is rejected
+            solver = self._integrator(time, stiff)
+            while solver.status == "running" and field.passes - began < allowed:
+                before, push = solver.t, float(self._last[1].norm())
+                solver.step()
+                pushed += (solver.t - before) * push
+                self.x = origin + origin.new_tensor(solver.y[: field.dim])
+                self._travelled = self._travelled.maximum((self.x - self._start).abs())
+                if until(self.x):
+                    break
+        self._gradient, self._last_stage = field(self.x), field.passes - began
+        self._show(self._gradient)
+        if solver.status == "finished":
+            return _GROWTH * time
+        moved, resolution = (self.x - origin).norm(), _RESOLUTION * self._tolerance()
+        if _jumps_ahead(field, self.x, self._gradient, resolution * field.dim**0.5):
+            self._kinks += bool(moved <= _STILL * self._travelled.norm())
+            self.x = self._tidied(self.x, resolution)[0]  # a kink at 0 may hold a root
+            self._gradient = field(self.x)
+        elif moved <= _STILL * pushed:  # its steps go to and fro, across a steep but smooth wall
+            self._walls += 1
+        else:
+            self._explicit_work += self._last_stage
+        return time
 
-    def _advance(self) -> Slope | None:
-        """Take a step and return the slope that it used, or None at a root."""
-        gradient = self.gradient
-        for slope in slopes(self.field, self.x):
+    def _tolerance(self) -> float:
+        """Return the error that a step may leave in a coordinate."""
+        return _TOLERANCE ** (1 + self._walls) * float(self._travelled.square().mean().sqrt())
+
+    def _integrator(self, time: float, stiff: bool) -> "OdeSolver":
+        """Return a solver for the move from `x`."""
+        from scipy.integrate import BDF, RK23
+
+        field, origin, mass = self.field, self.x, _INERTIA * time
+
+        def velocity(_: float, moved: Array) -> Array:
+            gradient = field(x := origin + origin.new_tensor(moved))
+            # Between any two points of a convex loss, the gradient changes along the move.
+            move, change, self._last = x - self._last[0], gradient - self._last[1], (x, gradient)
+            if change.abs().max() > _SHORT * self._first:
+                self.bent_down |= bool(change @ move < -0.1 * change.norm() * move.norm())
+            return -gradient.cpu().numpy()
+
+        def with_inertia(t: float, state: Array) -> Array:
+            """m x″ + x′ = −g follows the same slow path, and its stiffness is the square root."""
+            moved, momentum = state.reshape(2, -1)
+            return np.concatenate([momentum / mass, velocity(t, moved) - momentum / mass])
+
+        def jacobian(_: float, moved: Array) -> Array:
+            return -field.hessian(origin + origin.new_tensor(moved)).matrix.cpu().numpy()
+
+        least = self._tolerance() or _TOLERANCE * time * self._first
+        atol = (least + EPS * origin.abs()).cpu().numpy()
+        options: dict[str, Any] = {"rtol": _TOLERANCE, "first_step": _FIRST_STEP * time}
+        if stiff:
+            return BDF(velocity, 0, 0 * atol, time, atol=atol, jac=jacobian, **options)
+        # Inertia would make a field that turns unstable.
+        if self._last_stage > _STAGE / 10 and field.hessian(origin).is_symmetric:
+            atol = np.tile(atol, 2)
+            return RK23(with_inertia, 0, 0 * atol, time, atol=atol, **options)
+        return RK23(velocity, 0, 0 * atol, time, atol=atol, **options)
+
+    def _finish(self, work: int) -> Root | End | None:
+        """Try Newton's method. None means that descent must go on."""
+        field, way = self.field, float(self._travelled.norm())
+        self._tried_at = self._size()
+        hessian, any_path = field.hessian(self.x), field.objective.unique_optimum
+        self.bent_down = self.bent_down or (hessian.is_small and hessian.bends_down)
+        any_path |= (work > _PATIENCE and not self.bent_down) or work > _BUDGET
+        reach = math.inf if any_path else max(_REACH * way, _FIRST_LENGTH**2 * self._unit)
+        if (root := self._newton(hessian, reach)) is None:
+            return None
+        if root.noise is None or not root.hessian.bends_down:
+            self.x = root.hessian.x
+            return End.FLAT if root.noise is None else root
+        self.bent_down, gap = True, float((root.hessian.x - self.x).norm())
+        if not way and gap <= _FIRST_LENGTH**2 * self._unit:
+            return End.SADDLE  # and there is no side to prefer
+        if gap < _KICK * way:  # step off it, as any noise would
+            kick = root.hessian.units[1] * field.signs()
+            self.x = self.x + _KICK * way * kick / kick.norm()
+            self._gradient = field(self.x)
+        return None
+
+    def _newton(self, hessian: Hessian, reach: float) -> Root | None:
+        """Return the root that Newton's steps find within `reach`, if they find one."""
+        field, x, travelled = self.field, self.x, self._travelled
+        each, measured, forcing = field.each(x), torch.zeros_like(x), _FORCING
+        for _ in range(_ITERATIONS):
+            gradient, left = field.weights @ each, hessian.units[0]
             # A root at 0 has no last digit, so the path that led there sets one.
-            x = self.x.abs() + EPS * self.travelled
-            noise = slope.pooled(arithmetic_noise(slope, x, self.each) + self._noise)
-            if (gradient.abs() <= noise).all():
-                return None
+            noise = hessian.round_off(x.abs() + EPS * travelled, each) + measured
             # Coordinates that have arrived must not hide smaller ones behind their round-off.
-            push = gradient if isinstance(slope, Krylov) else gradient * (gradient.abs() > noise)
-            step = self._longest_step(slope, push, noise)
-            if step and (self._halves(step, push) or self._holds(slope, step.change)):
-                self.bent_down |= slope.bends_down
+            if not (size := float((left * _beyond(gradient, noise)).norm())):
+                return self._examine(hessian, travelled)
+            push = gradient * (gradient.abs() > noise) if hessian.is_small else gradient
+            enough = max(forcing, min(_FORCING * float((left * noise).max()) / size, _FORCING))
+            step = hessian.solve(-push, enough)
+            if step is None or not (x + step - self.x).norm() <= reach:
                 break
-            newton, short = slope.flow(math.inf, push), _SHORT * self.extent
-            if newton.abs().max() <= short:
-                measured = measured_noise(slope, self.x, newton, self.extent / 2)
-                if measured is not None and (measured > self._noise).any():
-                    self._noise = torch.maximum(self._noise, measured)
-                    if (gradient.abs() <= slope.pooled(noise + self._noise)).all():
-                        return None
+            short = bool(step.abs().max() <= _SHORT * self._extent(x))
+            for halvings in range(_HALVINGS):
+                trial = field.each(x + step / 2**halvings)
+                gain = float((left * _beyond(field.weights @ trial, noise)).norm()) / size
+                if gain < 1 - _SUFFICIENT / 2**halvings:
+                    x, each = x + step / 2**halvings, trial
+                    travelled = travelled.maximum((x - self._start).abs())
+                    hessian = field.hessian(x, proven=gain < 0.5)
+                    # Solving more closely than the next step will correct is wasted.
+                    forcing = min(gain**2, _FORCING)
+                    self._show(field.weights @ each)
                     break
-        self._take(step or _Step(torch.zeros_like(x), self.each, self._time))
-        return slope
-
-    def _longest_step(self, slope: Slope, push: Tensor, noise: Tensor) -> _Step | None:
-        """Shorten the time until a step holds, and then double it for as long as steps hold."""
-        best: _Step | None = None
-        time, gradient, shortened = self._time, self.gradient, False
-        tolerance, reach = _LOOSE if self._any_path else _STRICT, self._length
-        for _ in range(_TRIALS):
-            change = slope.aim(push, time)
-            length = float(change.norm())
-            if not length <= 4 * reach:  # so long a leap could cross a basin unseen
-                if best:
+            else:  # there is no root here, or the objective has more round-off than was thought
+                if not short or (root := self._examine(hessian, travelled)).noise is None:
                     break
-                time *= min(max(reach / length, 1e-6), 0.5) if length < math.inf else 0.1
-                continue
-            change = (self.x + change) - self.x
-            if not change.any() and not shortened and not slope.settled(time):
-                time, reach = 16 * time, 16 * reach
-                continue
-            each = self.field.each(self.x + change)
-            after = self.field.weights @ each
-            defect = _beyond(after - gradient - slope.times(change), noise)
-            if slope.flow(time, defect).norm() <= tolerance * length:
-                grown = best is None or length > (1 + _SHORT) * reach
-                best, reach = _Step(change, each, time), length
-                if shortened or not grown or slope.settled(time) or slope.exhausted:
+                if measured.any() or (gradient.abs() <= noise + root.noise).all():
+                    return root
+                hessian, measured = root.hessian, root.noise
+                if not measured.any():
                     break
-                time *= 4 if self._any_path else 2
-            elif best:
-                break
-            elif length <= self._hop() and after @ change < 0:  # over a jump, and still downhill
-                return _Step(change, each, time)
-            else:
-                time, shortened = time / 2, True
-                reach = min(reach, length / 6)
-        return best
+        else:  # it goes on for ever, as it would again from anywhere on its way
+            self._tried_at = float((field.weights @ each).abs().max())
+        if (field.weights @ each).abs().max() < _VANISHED * self._first and not hessian.is_regular:
+            return Root(hessian, each, None)
+        return None
 
-    def _halves(self, step: _Step, push: Tensor) -> bool:
-        """Say whether a step leaves less than half of the gradient that it was aimed at."""
-        left = (self.field.weights @ step.each) * (push != 0)
-        return bool(left.norm() < push.norm() / 2)
+    def _examine(self, first: Hessian, travelled: Tensor) -> Root:
+        """Find the H that the gradient bears out at a root, and the gradient's round-off there."""
+        field = self.field
+        x, each = self._tidied(first.x, math.sqrt(EPS) * travelled)
+        gradient, terms = (field.weights @ each).abs(), field.weights @ each.abs()
+        for hessian in field.hessians(x):
+            if regular := hessian.is_regular:
+                least = hessian.displacement(gradient + hessian.round_off(x.abs(), each))
+                # Round-off may hide the root over as much as the clients disagree about it.
+                extent, spread = self._extent(x), float(hessian.displacement(terms).max())
+                widest = max(extent, min(spread, 1e6 * extent)) / 2
+                if (noise := _noise_in_box(hessian, least, widest)) is not None:
+                    return Root(hessian, each, noise)
+            elif not hessian.is_small and hessian.is_borne_out:
+                break  # differences would see the same, less clearly
+        steep = regular and not hessian.bends_down and _is_steep(hessian, least)
+        return Root(hessian, each, torch.zeros_like(x) if steep else None)
 
-    def _holds(self, slope: Slope, change: Tensor) -> bool:
-        """Say whether `slope` is right over a small part of a step."""
-        change = (self.x + _SHORT * change) - self.x
-        expected = slope.times(change)
-        defect = self.field(self.x + change) - self.gradient - expected
-        return bool(defect.norm() < _STRICT * expected.norm())
+    def _tidied(self, x: Tensor, within: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Make exactly 0 the coordinates that are `within` reach of it, if that is no worse."""
+        field, each = self.field, self.field.each(x)
+        if (vanishing := (x.abs() <= within) & (x != 0)).any():
+            there = field.each(tidy := x.masked_fill(vanishing, 0))
+            if ((field.weights @ there).abs() <= (field.weights @ each).abs()).all():
+                return tidy, there
+        return x, each
 
-    def _hop(self) -> float:
-        return max(_SHORT * float(self.travelled.norm()), _FIRST_LENGTH * self._unit)
+    def _size(self) -> float:
+        return float(self._gradient.abs().max())
 
-    def _take(self, step: _Step) -> None:
-        self.x, self.each = self.x + step.change, step.each
-        self._time, self._length = step.time, float(step.change.norm())
-        self.travelled = torch.maximum(self.travelled, (self.x - self._start).abs())
+    def _extent(self, x: Tensor) -> float:
+        """Return the largest length that the search knows of."""
+        return max(float(x.abs().max()), self._unit, float(self._travelled.max()))
 
-    def _tidy(self) -> None:
-        """Make exactly 0 the coordinates that have all but reached it, if that is no worse."""
-        vanishing = (self.x.abs() <= math.sqrt(EPS) * self.travelled) & (self.x != 0)
-        if vanishing.any():
-            x = self.x.masked_fill(vanishing, 0)
-            each = self.field.each(x)
-            if ((self.field.weights @ each).abs() <= self.gradient.abs()).all():
-                self.x, self.each = x, each
+    def _show(self, gradient: Tensor) -> None:
+        if self._report is not None and 0 < (size := float(gradient.abs().max())) < self._first:
+            self._report("Finding the optimum", math.log(self._first / size), -math.log(EPS))
 
 
 def _beyond(values: Tensor, noise: Tensor) -> Tensor:
     return values - values.clamp(-noise, noise)
+
+
+def _jumps_ahead(field: Field, x: Tensor, gradient: Tensor, length: float) -> bool:
+    """Say whether the gradient jumps, or ceases to be finite, within `length` downhill of `x`."""
+    direction = -torch.nn.functional.normalize(gradient, dim=0, eps=1e-300)
+
+    def at(place: float) -> tuple[float, float]:
+        return place, float((field(x + place * direction) @ direction).nan_to_num(math.inf))
+
+    low, high = at(0.0), at(length)
+    for _ in range(_BISECTIONS):
+        if high[1] - low[1] <= _LEAST_JUMP * gradient.norm():
+            return False
+        middle = at((low[0] + high[0]) / 2)
+        low, high = (low, middle) if 2 * middle[1] > low[1] + high[1] else (middle, high)
+    return True
+
+
+def _noise_in_box(hessian: Hessian, least: Tensor, widest: float) -> Tensor | None:
+    """Return what H misses of the gradient about a root, or None if it is not the root's slope.
+
+    This finds the smallest box, wider than `least` and coordinate by coordinate, from whose corners
+    Newton's step leads back to its centre. Round-off spoils a box that is too small, and a bend one
+    that is too large. None is left if H is wrong, or too slight to tell from nothing.
+    """
+    field, x = hessian.field, hessian.x
+    radius = (4 * _MARGIN * least.maximum(EPS * x.abs())).clamp(min=_NARROWEST)
+    for _ in range(_WIDENINGS):
+        if not radius.max() <= widest:
+            return None
+        noise = torch.zeros_like(x)
+        for _ in range(_CORNERS):
+            offset = (x + radius * field.signs()) - x
+            # The odd part alone, so that a kink at x counts as its two sides' mean.
+            defect = (field(x + offset) - field(x - offset)) / 2 - hessian(offset)
+            missed = hessian.displacement(defect.abs())  # a bound, which may spare the solve
+            if not (_MARGIN * missed <= radius).all():
+                step = hessian.solve(defect, _FORCING)
+                missed = missed if step is None else step.abs()
+            if not (_MARGIN * missed <= radius).all():
+                radius = radius.maximum(2 * _MARGIN * missed)
+                break
+            noise = noise.maximum(defect.abs())
+        else:
+            return 4 * noise * bool(radius.max() > _NARROWEST)  # a few samples miss the largest
+    return None
+
+
+def _is_steep(hessian: Hessian, least: Tensor) -> bool:
+    """Tell a root with too much slope to measure, as of sign x, from one with none, as of x³."""
+    field, x = hessian.field, hessian.x
+    offset = field.signs() * (1e3 * EPS * x.abs()).clamp(min=_NEAR)
+    near, far = (
+        (field(x + k * offset) - field(x - k * offset)) / (2 * k) for k in (1, 0.1 / _NEAR)
+    )
+    back = hessian.solve(near, _SHORT)
+    # Where a loss only flattens out, round-off over a slight slope can point back by chance.
+    resolved = least.max() < offset.abs().max() and (near.abs() > far.abs()).any()
+    return back is not None and bool(resolved and (back / offset > 0.5).all())

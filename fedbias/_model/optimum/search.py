@@ -1,6 +1,5 @@
 """The root of the weighted mean gradient, to the precision of the objective's own arithmetic."""
 
-import enum
 import math
 from dataclasses import dataclass
 
@@ -12,15 +11,17 @@ from fedbias._base.errors import DiagnosticWarning, PluginError, SettingError, w
 from fedbias._base.validate import EPS
 from fedbias._contracts.objective import Objective, PooledFit, named_shapes
 
-from .descent import Descent, End, Report
-from .field import Field, largest_curvature
-from .krylov import Krylov, slopes
-from .round_off import arithmetic_noise, measured_noise
-from .slope import Dense, Slope
+from .descent import Descent, End, Report, Root
+from .field import Field
 
-_SADDLES = 20  # that one search may step off
-_NEAR = 1e-9  # in the units of x: far within the step of a difference
 _SAME_POINT = 5e-7  # relative: a given optimum may have been stored in single precision
+_TRIAL_PENALTY = 1e-2  # of the largest curvature: a weight decay that would lift a flat direction
+
+# Of `strays`.
+# Of the points whose gradients are looked at, by distance; the farthest may be up another's wall.
+_RANKS = (0, 1, 2, 4, 8, 16, 32, 64)
+_RESTORING = 0.5  # of the smallest curvature: a weaker pull back may mean another basin
+_HOME = 0.05  # of a point's distance, within which descent from it has come back
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,8 @@ class Optimum:
     misplaced: float = 0.0  # roughly, how far a point that was given lies from a root
 
 
-class _Root(enum.Enum):
-    """What kind of point a root is."""
-
-    MINIMUM = enum.auto()
-    SADDLE = enum.auto()
-    FLAT = enum.auto()
-
-
 _GIVE = "or give the point to measure from with optimum="
-_REFUSALS: dict[End | _Root, str] = {
+_REFUSALS: dict[End, str] = {
     End.NOT_FINITE: (
         "The objective's gradient is not finite where the search for its optimum begins; "
         "give a start at which it is."
@@ -66,15 +59,21 @@ _REFUSALS: dict[End | _Root, str] = {
         "The objective has no unique minimiser that can be found: it is flat, or nearly so, in "
         f"some direction; {{advice}}, {_GIVE}."
     ),
-    _Root.SADDLE: (
+    End.SADDLE: (
         "The objective has no minimiser here: its mean gradient vanishes at a maximum or a saddle; "
         "if it has a minimum elsewhere, give a start near it."
     ),
-    _Root.FLAT: (
+    End.FLAT: (
         "The objective has no unique minimiser: it has no curvature in some direction, as when it "
         f"is flat there; {{advice}}, {_GIVE}."
     ),
 }
+_SYMMETRY = (
+    "The objective has no unique minimiser: it has a symmetry that no weight decay removes, as "
+    "when the factors of a product can be rotated, so a distance from one minimiser means nothing. "
+    "Use fedbias.forecast and read its excess loss, with any minimiser as optimum=, such as the "
+    "parameters of the centrally trained model."
+)
 
 
 @torch.no_grad()
@@ -104,11 +103,14 @@ def find_optimum(
     starts = [own] if start is None or start.equal(own) else [start, own]
     failures = []
     for point in starts:
-        outcome = _search(Descent(field, point, report))
-        if isinstance(outcome, Optimum):
-            return outcome
-        failures.append(outcome)
-    message = _REFUSALS[failures[0]].format(advice=objective.advice)
+        descent = Descent(field, point, report)
+        if isinstance(outcome := descent.run(), Root):
+            return _describe(outcome, descent.bent_down)
+        failures.append((outcome, descent.x))
+    end, x = failures[0]
+    if end is End.FLAT and _has_symmetry(field, x):
+        raise SettingError(_SYMMETRY)
+    message = _REFUSALS[end].format(advice=objective.advice)
     aside = field.obstacle and f" Its curvature was taken from differences, as {field.obstacle}."
     raise SettingError(message + aside)
 
@@ -124,66 +126,45 @@ def initial_point(objective: Objective, device: torch.device) -> Tensor:
     return point.to(device)
 
 
-def _search(descent: Descent) -> Optimum | End | _Root:
-    for saddles in range(_SADDLES):
-        if (end := descent.run()) is not End.ROOT:
-            return end
-        kind, slope, noise = _classify(descent)
-        if kind is _Root.MINIMUM:
-            return _describe(descent, slope, noise, descent.bent_down or saddles > 0)
-        # A search that begins on a saddle has no side to prefer.
-        if kind is _Root.FLAT or not descent.travelled.any():
-            return kind
-        descent.leave(slope.softest())
-    return _Root.SADDLE
+@torch.no_grad()
+def strays(objective: Objective, optimum: Optimum, points: Tensor, thorough: bool) -> bool:
+    """Say whether descent from one of `points`, (rows, dim), ends away from the optimum.
+
+    A descent costs as much as the search for the optimum, so only the point that is pulled back
+    least is followed; and unless `thorough`, only if that pull is weak.
+    """
+    field, offsets = Field(objective, points.device), points - optimum.point
+    distances = offsets.norm(dim=1)
+    far = distances.argsort(descending=True)[[min(rank, len(points) - 1) for rank in _RANKS]]
+    far = far[_HOME**2 * distances[far] > optimum.errors.norm()]
+    if not len(far):
+        return False
+    pulls = torch.stack([field(points[k]) @ offsets[k] for k in far]) / distances[far] ** 2
+    if not thorough and pulls.min() >= _RESTORING * optimum.smallest_curvature:
+        return False
+    weakest = far[pulls.argmin()]
+
+    def home(x: Tensor) -> bool:
+        return bool((x - optimum.point).norm() <= _HOME * distances[weakest])
+
+    descent = Descent(field, points[weakest])
+    end = descent.run(until=home)
+    return (isinstance(end, Root) or end in (End.FLAT, End.ENDLESS)) and not home(descent.x)
 
 
-def _classify(descent: Descent) -> tuple[_Root, Slope, Tensor]:
-    """Return the kind of a root, the slope that the gradient bears out there, and its round-off."""
-    field, x = descent.field, descent.x
-    for slope in slopes(field, x):
-        if regular := slope.survey():
-            rounding = descent.gradient.abs() + arithmetic_noise(slope, x, descent.each)
-            least = slope.flow(math.inf, rounding)
-            if (noise := measured_noise(slope, x, least, _widest(descent, slope))) is not None:
-                return _Root.SADDLE if slope.bends_down else _Root.MINIMUM, slope, noise
-        elif isinstance(slope, Krylov) and _is_borne_out(slope, x):
-            break  # differences would see the same, less clearly
-    steep = regular and not slope.bends_down and _is_steep(slope, x, rounding)
-    return _Root.MINIMUM if steep else _Root.FLAT, slope, torch.zeros_like(x)
+def _has_symmetry(field: Field, x: Tensor) -> bool:
+    """Say whether the flat root `x` leads to another flat one when weight decay is added."""
+    penalty = _TRIAL_PENALTY * field.hessian(x).largest_curvature()
+    if field.objective.unique_optimum or not penalty:
+        return False
+    return Descent(Field(field.objective, x.device, penalty), x).run() is End.FLAT
 
 
-def _widest(descent: Descent, slope: Slope) -> float:
-    """Return the longest distance that round-off could be thought to blur."""
-    disagreement = slope.displacement(descent.field.weights @ descent.each.abs())
-    return max(descent.extent, min(float(disagreement.max()), 1e6 * descent.extent)) / 2
-
-
-def _is_borne_out(slope: Slope, x: Tensor) -> bool:
-    """Say whether the gradient changes as `slope` says, to a tenth, over one of a few lengths."""
-    field, direction = slope.field, slope.field.signs() * x.abs().clamp(min=1)
-    for length in (1e-4, 1e-7, 1e-10):
-        expected = slope.times(2 * length * direction)
-        seen = field(x + length * direction) - field(x - length * direction)
-        if (seen - expected).norm() < 0.1 * expected.norm():
-            return True
-    return False
-
-
-def _is_steep(slope: Slope, x: Tensor, rounding: Tensor) -> bool:
-    """Tell a root with too much slope to measure, as of sign x, from one with none, as of x³."""
-    field = slope.field
-    offset = field.signs() * (1e3 * EPS * x.abs()).clamp(min=_NEAR)
-    back = slope.flow(math.inf, (field(x + offset) - field(x - offset)) / 2)
-    # Where a loss only flattens out, round-off over a slight slope can point back by chance.
-    resolved = slope.displacement(rounding).max() < offset.abs().max()
-    return bool(resolved and (back / offset > 0.5).all())
-
-
-def _describe(descent: Descent, slope: Slope, noise: Tensor, bent_down: bool) -> Optimum:
-    field, objective, x = descent.field, descent.field.objective, descent.x
-    noise = noise + EPS * (field.weights @ descent.each.abs())
-    errors = EPS * x.abs() + slope.displacement(descent.gradient.abs() + noise)
+def _describe(root: Root, bent_down: bool) -> Optimum:
+    hessian, field, x = root.hessian, root.hessian.field, root.hessian.x
+    assert root.noise is not None
+    objective, noise = field.objective, root.noise + EPS * (field.weights @ root.each.abs())
+    errors = EPS * x.abs() + hessian.displacement((field.weights @ root.each).abs() + noise)
     # A root that is known to its last few bits was not computed in single precision.
     double = 0 < errors.max() <= 1e3 * EPS * x.abs().max()
     relative = EPS if double else field.precision(x)
@@ -191,9 +172,9 @@ def _describe(descent: Descent, slope: Slope, noise: Tensor, bent_down: bool) ->
     return Optimum(
         x,
         float(errors.max()),
-        slope.smallest_curvature(),
-        largest_curvature(field, slope.derivative, isinstance(slope, Dense)),
-        _size(descent.each),
+        hessian.smallest_curvature(),
+        hessian.largest_curvature(),
+        _size(root.each),
         objective.pooled_fit(x),
         errors,
         relative,
@@ -205,25 +186,24 @@ def _adopt(field: Field, x: Tensor) -> Optimum:
     """Describe a point that the caller calls the optimum, as well as the objective allows."""
     each = field.each(x).nan_to_num(0, 0, 0)
     gradient, unit = field.weights @ each, max(float(x.abs().max()), 1.0)
-    slope = next((s for s in slopes(field, x) if _is_borne_out(s, x)), None)
     # Without a derivative, the slope over a long distance serves as a scale.
     offset = 0.1 * unit * field.signs()
     secants = (field.each(x + offset) - each).nan_to_num(0, 0, 0).norm(dim=1) / offset.norm()
     smallest, largest, direction = float(field.weights @ secants), float(secants.max()), -gradient
-    if slope is not None:
-        largest = largest_curvature(field, slope.derivative, isinstance(slope, Dense))
-        if slope.survey():
-            smallest = slope.smallest_curvature()
-            if gradient.any() and not slope.bends_down:
-                direction = slope.aim(gradient, math.inf)
+    if (hessian := field.hessian(x)).is_borne_out:
+        largest = hessian.largest_curvature()
+        if hessian.is_regular:
+            smallest = hessian.smallest_curvature()
+            if not hessian.bends_down and (step := hessian.solve(direction, 1e-2)) is not None:
+                direction = step
     largest = largest if 0 < largest < math.inf else 1.0
     smallest = min(smallest, largest) if smallest > 0 else largest
     relative = field.precision(x)
-    blur = 16 * relative * (unit + float(each.abs().max()) / largest)
+    round_off = 16 * relative * (unit + float(each.abs().max()) / largest)
     distance = 0.0
-    if gradient.abs().max() > blur * smallest:
-        distance = _distance_to_root(field, x, direction, blur)
-    if distance > blur * field.dim**0.5 + _SAME_POINT * float(x.norm()):
+    if gradient.abs().max() > round_off * smallest:
+        distance = _distance_to_root(field, x, direction, round_off)
+    if distance > round_off * field.dim**0.5 + _SAME_POINT * float(x.norm()):
         where = f"one seems to lie about {distance:.2g} away"
         warn(
             f"The given optimum is not a root of the mean gradient, whose norm there is "
@@ -237,16 +217,16 @@ def _adopt(field: Field, x: Tensor) -> Optimum:
     return Optimum(x, float(errors.max()), *scales, fit, errors, relative, misplaced=distance)
 
 
-def _distance_to_root(field: Field, x: Tensor, direction: Tensor, blur: float) -> float:
-    """Return how far from `x` the gradient turns, as it does at a kink too; 0 if within `blur`."""
+def _distance_to_root(field: Field, x: Tensor, direction: Tensor, round_off: float) -> float:
+    """Return how far from `x` the gradient turns, as it does at a kink too; 0 within round-off."""
     gradient, direction = field(x), direction / direction.abs().max()
 
     def turned(length: float) -> bool:
         return not field(x + length * direction) @ gradient > 0
 
-    low, high = 0.0, blur
+    low, high = 0.0, round_off
     while not turned(high):
-        if high > blur / EPS**2:
+        if high > round_off / EPS**2:
             return math.inf
         low, high = high, 4 * high
     if not low:

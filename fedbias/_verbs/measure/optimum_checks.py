@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedbias._analysis.steady_state.outcomes import SteadyState
-from fedbias._model.optimum.basin import strays
+from fedbias._model.optimum.search import strays
 from fedbias._results.result import Diagnostic
 
 from .losses import Segments
