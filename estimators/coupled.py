@@ -64,7 +64,7 @@ class Coupled(Estimator):
     def floor(self, window: Window) -> Array:
         """Bound the higher orders that a finite δ subtracts too, and the amplified round-off."""
         higher_orders = 2 * window.scales[1] ** 2 * abs(_remainder(window).mean(0))
-        return np.asarray(higher_orders + _blur(window))
+        return np.asarray(higher_orders + _round_off(window))
 
     def unseen(self, window: Window) -> Array:
         """Bound what the prediction gets wrong for rare values, which no chain has corrected."""
@@ -112,7 +112,7 @@ def _remainder(window: Window) -> Array:
     return np.asarray(balance[0] - first_order - _second_order(window))
 
 
-def _blur(window: Window) -> float:
+def _round_off(window: Window) -> float:
     """Bound the round-off in even(δ)/δ², and in the prediction itself."""
     context, delta = window.context, window.scales[1]
     fluctuation = np.finfo(float).eps * context.spread * delta

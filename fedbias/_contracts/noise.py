@@ -50,7 +50,7 @@ class Noise(Plugin):
         """Optionally return a size that an innovation exceeds with at most this chance.
 
         A run cannot see values that are rarer than its length. If they are not declared, it must
-        allow for any, and `coupled` is then no more precise than `balance`.
+        allow for any, which takes away much of the precision of `coupled`.
         """
         return None
 

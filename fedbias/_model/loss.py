@@ -93,8 +93,8 @@ def excess_loss(problem: Problem, reach: float = 0.0) -> ExcessLoss | str:
     integral = float(torch.trapezoid(slopes)) / _STEPS
     # Second differences bound the trapezoids' error, even across a jump.
     slack = float(slopes.diff(n=2).abs().sum() + _SLACK * slopes.abs().sum()) / _STEPS
-    blur = float(loss.gradient(optimum + line).abs() @ (_ROUNDINGS * problem.optimum.errors))
-    if abs(rise - integral) <= slack + blur + loss.round_off:
+    misplaced = float(loss.gradient(optimum + line).abs() @ (_ROUNDINGS * problem.optimum.errors))
+    if abs(rise - integral) <= slack + misplaced + loss.round_off:
         return loss
     return (
         f"The gradient of {name} is not its forward: near the optimum the loss rises by "

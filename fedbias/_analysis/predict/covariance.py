@@ -17,6 +17,7 @@ from fedbias._analysis.steady_state.outcomes import SteadyState
 from fedbias._analysis.steady_state.refusals import diverged
 from fedbias._base.errors import DivergenceError, PredictionError
 from fedbias._base.random.probes import Probe
+from fedbias._base.validate import SAME
 from fedbias._contracts.round import Step
 from fedbias._model.round.dynamics import Gradient
 from fedbias._model.round.inputs import Inputs, at
@@ -36,8 +37,7 @@ _NEGATIVE = 1e-6  # of the largest eigenvalue of Σ; round-off makes none so far
 _LARGEST = 2**24  # numbers in the derivatives of all local iterates, or in those of the gradients
 _LARGEST_STATE = 500  # numbers; each iteration solves for Σ
 _MOST_SCENARIOS = 256  # each is differentiated by itself
-_SAME = 1e-9  # relative: two ways to the same affine map agree far better
-_ROUND_OFFS = 100  # of one round, by which they may differ besides
+_ROUND_OFFS = 100  # of one round, by which two ways to one affine map may differ
 
 
 class Lyapunov:
@@ -151,7 +151,7 @@ def scatters(steady: SteadyState) -> bool:
     states = point + torch.stack([0 * point, *moves, moves.sum(0)])
     loud, quiet = flat(states, noise), flat(states[:2])
     slope = loud[1] - loud[0]
-    slack = _SAME * (slope - moves[0]).norm() + _ROUND_OFFS * residual_round_off(flat, point)
+    slack = SAME * (slope - moves[0]).norm() + _ROUND_OFFS * residual_round_off(flat, point)
     return bool((loud[3] - loud[2] - slope).norm() <= slack < (quiet[1] - quiet[0] - slope).norm())
 
 
@@ -260,7 +260,7 @@ def _gains(steady: SteadyState) -> Tensor | None:
         for theta in (here + move, here)
     )
     each = torch.einsum("kab,kb,k->ka", slopes, move[whose], noise.flatten())
-    if (far - near - torch.zeros_like(far).index_add(0, whose, each)).norm() > _SAME * far.norm():
+    if (far - near - torch.zeros_like(far).index_add(0, whose, each)).norm() > SAME * far.norm():
         return None
     owned = (slopes[whose == client] for client in range(clients))
     return torch.stack([torch.einsum("kai,kbj->aibj", own, own) for own in owned])

@@ -49,7 +49,7 @@ _MEAN_TOLERANCE = 1e-9  # relative residual of the state's shift, which only siz
 # Of the directions in the noise.
 _WORTH_REDUCING = 2  # innovations of a client for each coordinate; fewer would save too little
 _LARGEST_JOINT = 2**26  # numbers in a basis that spans all of a round's steps
-_SAME = 1e-11  # relative: two second derivatives that agree so far differ by round-off
+_OF_BEND = 1e-11  # of a second derivative: what a saving may leave out of an exact prediction
 
 # Orthonormal rows for each client, side by side; and the first innovation that they cover.
 _Basis = tuple[int, Tensor]
@@ -118,7 +118,7 @@ class NoiseDirections:
                 rest[places] -= vectors @ (probe[places] @ vectors)
             bases.append((step * width, basis))
         whole, left_out = self._bend(torch.stack([probe, rest])).norm(dim=1)
-        return bases if left_out <= _SAME * whole + flat.round_off(self._point) else None
+        return bases if left_out <= _OF_BEND * whole + flat.round_off(self._point) else None
 
     def _effects(self) -> list[Tensor]:
         """Return for each step the derivatives of the clients' summed gradients in its noise."""
@@ -152,7 +152,7 @@ class NoiseDirections:
         bits = range((len(self._sizes) - 1).bit_length())
         flipped = [probe * (1 - 2 * (self._owners >> bit & 1)) for bit in bits]
         bends = self._bend(torch.stack([probe, *flipped]).flatten(1))
-        slack = _SAME * bends[0].norm() + self._flat.round_off(self._point)
+        slack = _OF_BEND * bends[0].norm() + self._flat.round_off(self._point)
         return bool((bends - bends[0]).norm(dim=1).max() <= slack)
 
     def _bend(self, noises: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedbias._base.random.probes import Probe
 from fedbias._base.random.stream import Stream
-from fedbias._base.validate import EPS
+from fedbias._base.validate import EPS, SAME
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.round import Step
 from fedbias._model.problem import Problem
@@ -28,7 +28,6 @@ _ABOVE_ROUND_OFF = 1e10
 _ABOVE_OPTIMUM_ERROR = 256  # times it: a line that long shows the round-off which caused it
 _ROUGHER = 2.0**10  # times the largest number's round-off: a number that rough is scaled too finely
 _WORTH_A_SHORTCUT = 2**16  # numbers in a round, below which looking for one costs more
-_SAME_GRADIENT = 1e-12  # relative: two ways to sum one gradient agree this well
 _FAR = 1e3  # units: a distance at which a noise model would show that it clips
 _WIDE = 2**16  # numbers in the local iterates: an operation on so many dwarfs the cost of its call
 _OF_STATES = 2  # tells a probe's stream of states from that of its inputs
@@ -254,7 +253,7 @@ class FlatRound:
             for function in (lambda: objective(near), lambda: dynamics.sampler.smooth(near, zero))
         )
         return exact < smooth and all(
-            ((one - other).abs() <= _SAME_GRADIENT * one.abs().max()).all() for one, other in pairs
+            ((one - other).abs() <= SAME * one.abs().max()).all() for one, other in pairs
         )
 
     def _padded(self, innovations: Tensor) -> Tensor:

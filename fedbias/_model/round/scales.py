@@ -20,6 +20,7 @@ from .dynamics import Dynamics, Gradient
 from .inputs import GRADIENTS, PARTICIPANTS, Inputs, at
 
 _SMALL_KICK = 1e-3  # of a typical gradient; it stands in for the noise where there is none
+_ABOVE_CHANCE = 100  # times the gap between two exact gradients whose sums ran in another order
 _LEAST_RESPONSE = 1e-3  # of plain SGD's; a round that clips more than that would hide its scale
 _OVERFLOW = 1e150  # a response whose square is barely a float
 # A response that is this many times plain SGD's, and grows so in one round, is no unit.
@@ -149,9 +150,12 @@ def _even_scales(dynamics: Dynamics, optimum: Optimum) -> Scales:
     noisy, exact = (
         dynamics.sampler.smooth(theta, each[GRADIENTS][0]) for each in (inputs, dynamics.silence())
     )
-    size = float(optimum.point.abs().max())  # which is no guide if it may be round-off alone
+    # Neither the optimum's size nor the noise is a guide if it may be round-off alone.
+    size, noise = float(optimum.point.abs().max()), _rms(noisy - exact)
     typical = optimum.smallest_curvature * (size if size > optimum.error else 1.0)
-    kick = _rms(noisy - exact) or _SMALL_KICK * max(optimum.gradient_size, typical)
+    kick = _SMALL_KICK * max(optimum.gradient_size, typical)
+    if noise > _rms(exact - dynamics.sampler.smooth(theta, dynamics.no_noise[0])) * _ABOVE_CHANCE:
+        kick = noise
     stream = Probe.KICKS.stream(dynamics.device)
     paths = _Paths(dynamics, optimum.point, lambda _: inputs, dict, kick, stream)
     first, second = ({key: _rms(gap) for key, gap in each.items()} for each in paths.gaps(_SHORT))

@@ -10,6 +10,7 @@ from fedbias._base.random.probes import Probe
 from fedbias._base.storage import migrations
 from fedbias._base.storage.record import plain
 from fedbias._base.storage.store import Snapshot, Store
+from fedbias._base.validate import SAME
 from fedbias._contracts.plugin import digest, options_of, shown_options
 from fedbias._model.federation import Federation
 from fedbias._model.round.inputs import at
@@ -17,7 +18,6 @@ from fedbias._model.round.preflight import prepare
 
 # The settings in which a call may differ from the one whose checkpoint it resumes.
 EXTENSIBLE = ("rounds", "rtol", "atol", "budget", "compile", "device")
-_SAME = 1e-10  # relative: more than another processor's round-off, and less than any edit
 
 
 def fingerprint(federation: Federation, step_size: float, near: torch.Tensor) -> Snapshot:
@@ -64,5 +64,5 @@ def check_same_job(store: Store, stored: Snapshot, wanted: Snapshot) -> None:
     same_draws = stored["generation"] == wanted["generation"]
     for name in ["behaviour"] * same_draws + ["gradients"]:
         old, new = stored[name], wanted[name]
-        if old.shape != new.shape or not np.allclose(old, new, _SAME, _SAME * abs(new).max()):
+        if old.shape != new.shape or not np.allclose(old, new, SAME, SAME * abs(new).max()):
             raise store.refuse("was made with other data or plugins, which compute another round")

@@ -9,6 +9,7 @@ from fedbias._analysis.predict.validity import stands
 from fedbias._base.errors import FallbackWarning, warn
 from fedbias._base.random.probes import Probe
 from fedbias._base.threads import engine_access
+from fedbias._base.validate import SAME
 from fedbias._model.round.flat import FlatRound
 from fedbias._results.deferred import Pending
 from fedbias._results.prediction import Prediction
@@ -18,7 +19,6 @@ from .level import Level
 
 _HELD = 2**19  # numbers in a round and its J; a result does not keep a larger problem alive
 _QUICK = 2**14  # numbers in a round, below which a draft is finished in tenths of a second
-_SAME = 1e-9  # relative: above what another number of threads changes
 
 
 def with_prediction(result: Result, level: Level) -> Result:
@@ -36,7 +36,7 @@ def with_prediction_on_demand(result: Result, level: Level) -> Result:
     def predict() -> Prediction | None:
         with engine_access():
             # The plugins are copies, but what their functions refer to is the caller's.
-            if torch.allclose(_behaviour(flat), before, _SAME, _SAME * float(before.abs().max())):
+            if torch.allclose(_behaviour(flat), before, SAME, SAME * float(before.abs().max())):
                 return _standing(level, result)
         warn(
             "The result has no prediction, since the data or the plugins have changed after the "
