@@ -24,6 +24,7 @@ class MultiLogCosh(Objective):
         weight: k: a number, or (clients,).
         weights: The clients' weights; equal by default.
 
+    >>> import torch
     >>> two = MultiLogCosh([[1]], [[0], [1]], weight=0.5)
     >>> two(torch.ones(2, 1, dtype=torch.float64)).round(decimals=3).tolist()
     [[1.217], [0.0]]

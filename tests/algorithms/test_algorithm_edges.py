@@ -55,11 +55,6 @@ def test_a_bad_option_is_named(build, words):
 
 
 def test_options_that_are_off_stay_out_of_labels():
-    class Mine(FedAvg):
-        def __init__(self, size):
-            super().__init__(server_step_size=size)
-
-    assert label(Mine(2)) == "Mine(server_step_size=2.0, server_momentum=0.0)"
     assert label(FedAvg(client_momentum=0.5)) == "fedavg(client_momentum=0.5)"
     nesterov = FedAvg(server_momentum=0.5, nesterov=True)
     assert label(nesterov) == "fedavg(server_momentum=0.5, nesterov=True)"

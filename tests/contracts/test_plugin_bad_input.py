@@ -95,8 +95,11 @@ WRONG_VALUE = [
     (lambda: run(objective=Quadratic([[1, 1], [1, 1]])), "no unique minimiser"),
     (lambda: run(objective=FromGradient(torch.exp, 1)), "no (unique )?minimiser"),
     (lambda: run(objective=FromLoss(lambda theta: theta.sum(-1), 2)), "no minimiser"),
-    (lambda: run(objective=FromGradient(lambda theta: theta.sum(-1), 3)), r"\(2, 3\), not.*\(2,\)"),
-    (lambda: run(objective=FromLoss(torch.square, 3)), r"one loss per client.*\(2, 3\)"),
+    (
+        lambda: run(objective=FromGradient(lambda theta: theta.sum(-1), 3)),
+        r"\(32, 3\), not.*\(32,\)",
+    ),
+    (lambda: run(objective=FromLoss(torch.square, 3)), r"one loss per client.*\(32, 3\)"),
     (lambda: run(objective=FromLoss(lambda theta: theta.square().sum(), 3)), "one loss per client"),
     (lambda: FromGradient(torch.sinh, 0), "dim must be at least 1"),
     (lambda: fit(l2=-1), "l2 must be zero or positive"),

@@ -189,7 +189,8 @@ def test_a_label_only_names_its_code(labelled, tmp_path, labels, missing, client
 
 
 def test_a_code_close_to_the_measurements_is_known_by_its_label(labelled):
-    path = labelled(change={"sex": lambda t: t.age.mask(t.index < 2, 99)}, sex={99: "unknown"})
+    tied = {"sex": lambda t: (t.age - t.age % 4).mask(t.index < 2, 99)}  # and so no row number
+    path = labelled(change=tied, sex={99: "unknown"})
     with pytest.raises(DataError, match="'sex' has 99 in 2 rows"):
         read(path, client="site", target="y")
     assert read(path, client="site", target="y", missing="unknown").sizes.sum() == 58

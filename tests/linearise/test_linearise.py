@@ -185,6 +185,7 @@ def test_the_watch_on_matrices_would_see_one():
 @pytest.mark.parametrize("step_size", sampled([0.1, 0.01], quick=[0.1]))
 def test_the_expected_work_is_near_the_products_that_are_taken(algorithm, step_size, products):
     flat = flat_round(objective=wide(2000), algorithm=algorithm, step_size=step_size)
+    products.clear()  # those of the search for the optimum
     each = flat.cost.work(1) / flat.profile.cost.work(1)
     expected = expected_work(flat), expected_work(flat, marks=10) - expected_work(flat)
     assert not products

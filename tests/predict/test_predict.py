@@ -89,7 +89,9 @@ def test_too_many_local_steps_are_refused_before_a_round_is_run(verb):
         def forward(self, state, round_):
             raise AssertionError("the round was run")
 
-    with pytest.raises(fedbias.PredictionError, match=r"1,000,000 local steps.*limit is 10,000"):
+    with pytest.raises(fedbias.PredictionError, match=r"50,000 local steps.*limit is 10,000"):
+        verb(algorithm=Idle(), local_steps=50_000)
+    with pytest.raises(fedbias.SettingError, match="at most 100,000"):
         verb(algorithm=Idle(), local_steps=10**6)
 
 

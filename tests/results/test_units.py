@@ -81,7 +81,9 @@ def test_totals_and_verdicts_do_not_depend_on_the_units(result):
 
 
 def test_there_is_one_break_even():
-    cured = fedbias.debias(**RUN | {"local_steps": 6, "step_size": 0.1}, orders=(1,))
+    # It takes some dozens of chains to see that a cure adds variance.
+    problem = RUN | {"local_steps": 6, "chains": 64, "compile": "auto"}
+    cured = fedbias.debias(**problem | {"step_size": 0.1}, orders=(1,))
     own = cured.in_units("original")
     assert 0 < own.break_even_rounds == cured.break_even_rounds < np.inf
     assert own.variance_ratio == cured.variance_ratio
