@@ -46,6 +46,7 @@ from ._contracts.objective import (
 from ._contracts.registry import available as available, register as register
 from ._contracts.round import Round as Round
 from ._contracts.row_noise import RowNoise as RowNoise
+from ._results.audit import Audit as Audit
 from ._results.checkpoint import Checkpoint as Checkpoint
 from ._results.debiased import Debiased as Debiased
 from ._results.expansion import Expansion as Expansion, Term as Term
@@ -57,6 +58,7 @@ from ._results.saving import load as load, save as save, write_csv as write_csv
 from ._results.summary import Extrapolation as Extrapolation, Summary as Summary
 from ._results.sweep_table import SweepTable as SweepTable
 from ._results.tuning import Tuning as Tuning
+from ._verbs.audit.audit import audit as audit
 from ._verbs.check.check import check as check
 from ._verbs.debias.debias import debias as debias
 from ._verbs.describe import describe as describe

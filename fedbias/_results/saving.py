@@ -13,6 +13,7 @@ from fedbias._base.storage.fields import build
 from fedbias._base.storage.record import Record
 from fedbias._contracts.objective import PooledFit
 
+from .audit import Audit
 from .base import Report
 from .checkpoint import Checkpoint
 from .debiased import Debiased
@@ -35,7 +36,7 @@ _RESULTS = (Result, Debiased, Prediction, Expansion, InterceptFit, Summary, Extr
 _KINDS: dict[str, type] = {
     cls.__name__: cls for cls in (*_RESULTS, Checkpoint, Diagnostic, Moment, PooledFit, Term)
 }
-_KINDS |= {cls.__name__: cls for cls in (Forecast, Curve, Tuning)}
+_KINDS |= {cls.__name__: cls for cls in (Audit, Forecast, Curve, Tuning)}
 
 
 def save(result: "Record | pd.DataFrame | np.ndarray", path: str | os.PathLike[str]) -> None:

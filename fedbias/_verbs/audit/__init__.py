@@ -1,0 +1,1 @@
+"""`fedbias.audit`: how far a real model is from the pooled fit."""
