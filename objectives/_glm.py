@@ -1,5 +1,7 @@
 """What the regression objectives share: one score for each row, and a link."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -75,8 +77,16 @@ class GeneralizedLinear(TableModel):
         information, pull = gram(per_row * variance), self._penalty * optimum
         inverse = torch.linalg.inv(information + torch.diag(self._penalty))
         relative = copies * sizes.sum() / self.site_rows.sum()
+        if self._is_plan:  # stand-ins have the residuals of the sites' rows, and so their freedom
+            rows = sum(client["kept"] for client in self._report["clients"])
+            relative *= (1 - self.dim / len(self.owner)) * rows / max(rows - self.dim, 1)
         dispersion = self.dispersion((residuals * relative.sqrt())[used])
         model = dispersion * inverse @ gram(squared * variance) @ inverse
+        doubts = self._doubts(residuals[per_row > 0], variance[per_row > 0])
+        doubts += about_penalty(information, pull, model.diagonal().sqrt(), self.coordinates or ())
+        fit = PooledFit(model.cpu().numpy(), self._to_original, self._report, warnings=(*doubts,))
+        if self._is_plan:  # the other errors would rest on moments that no summary holds
+            return fit
         # A row's gradient is residual · features + pull.
         cross = (squared * residuals).flatten() @ features + squared.sum() * pull / 2
         shown = gram(squared * residuals**2) + cross.outer(pull) + pull.outer(cross)
@@ -84,16 +94,9 @@ class GeneralizedLinear(TableModel):
         # Samples of the sites differ by chance more than the sites do.
         if len(scores) > 1 and not self._report.get("split") and (copies == 1).all():
             by_site = clustered(inverse, scores, int(sizes[weights > 0].sum())).cpu().numpy()
-        doubts = self._doubts(residuals[per_row > 0], variance[per_row > 0])
-        doubts += about_penalty(information, pull, model.diagonal().sqrt(), self.coordinates or ())
-        return PooledFit(
-            model.cpu().numpy(),
-            self._to_original,
-            self._report,
-            robust_covariance=(inverse @ shown @ inverse).cpu().numpy(),
-            clustered_covariance=by_site,
-            ratio=self._ratio(),
-            warnings=tuple(doubts),
+        robust = (inverse @ shown @ inverse).cpu().numpy()
+        return dataclasses.replace(
+            fit, robust_covariance=robust, clustered_covariance=by_site, ratio=self._ratio()
         )
 
     def _ratio(self) -> str | None:

@@ -48,7 +48,7 @@ class TableModel(RowObjective):
     _block_owner: Tensor  # (blocks,)
     _padding: Tensor  # (clients, 1): the padded places before the client's first row
     _penalty: Tensor  # (features,)
-    _site_rows: Tensor | None  # (clients,), if the table is a sample
+    _site_rows: Tensor | None  # (clients,), if the rows are a sample or stand-ins
 
     def __init__(
         self,
@@ -67,7 +67,10 @@ class TableModel(RowObjective):
             rows = fedbias.data.read(data, **table, outcome=self.outcome)
         if rows.outcome != self.outcome:
             raise DataError(f"{type(self).__name__} needs a table read as {self.outcome!r}.")
-        counts = rows.sizes if site_rows is None else _true_counts(rows, site_rows)
+        self._is_plan = rows.site_rows is not None
+        counts = rows.sizes if rows.site_rows is None else rows.site_rows
+        counts = counts if site_rows is None else _true_counts(rows, counts, site_rows)
+        sampled = self._is_plan or site_rows is not None
         named = weights if isinstance(weights, str) else None
         if isinstance(weights, str):
             by_rows = validate.choice("weights", weights, ("rows", "equal")) == "rows"
@@ -80,10 +83,10 @@ class TableModel(RowObjective):
         if named != "rows":
             note = "The clients are not weighted by their rows, and neither is the pooled fit."
             self._report = {**rows.report, "notes": [*rows.report["notes"], note]}
-        if site_rows is not None:
+        if sampled:
             by_name = dict(zip(rows.client_names, counts.tolist(), strict=True))
             self._report = {**self._report, "site_rows": by_name}
-        self.register_buffer("_site_rows", None if site_rows is None else torch.tensor(counts))
+        self.register_buffer("_site_rows", torch.tensor(counts) if sampled else None)
         self._lay_out(rows)
         if rows.collinear is not None:
             if not penalty:
@@ -107,7 +110,8 @@ class TableModel(RowObjective):
         """Describe the model and the table's size."""
         weighting = {} if self._weighting == "rows" else {"weights": self._weighting}
         sample = {} if self._site_rows is None else {"site_rows": self._site_rows}
-        return {"l2": self.l2, "rows": len(self.owner), "dim": self.dim, **weighting, **sample}
+        rows = {"stand_ins" if self._is_plan else "rows": len(self.owner)}
+        return {"l2": self.l2, **rows, "dim": self.dim, **weighting, **sample}
 
     def forward(self, theta: Tensor) -> Tensor:
         """Return the gradients over all rows."""
@@ -168,7 +172,8 @@ class TableModel(RowObjective):
         if self.weights is not None and not self.weights.all():
             counted = (self.weights > 0)[self.owner].numpy()
             features, signs = features[counted], signs[counted]
-        refuse_separation(features, signs, rows.coordinates, what)
+        where = "among the rows that stand in for the summaries, " if self._is_plan else ""
+        refuse_separation(features, signs, rows.coordinates, where + what)
 
     def _check_fit_exists(self, rows: "fedbias.data.Dataset") -> None:
         """Raise if the loss has no minimiser, for a reason that is special to the model."""
@@ -223,15 +228,15 @@ class TableModel(RowObjective):
             self.register_buffer(name, value)
 
 
-def _true_counts(sample: "fedbias.data.Dataset", site_rows: object) -> np.ndarray:
+def _true_counts(sample: "fedbias.data.Dataset", seen: np.ndarray, site_rows: object) -> np.ndarray:
     """Return each site's rows, in the clients' order. A site that is not named is all there."""
-    counts = validate.array("site_rows", sample.by_client(site_rows, "site_rows", sample.sizes))
+    counts = validate.array("site_rows", sample.by_client(site_rows, "site_rows", seen))
     if counts.shape != sample.sizes.shape:
         raise SettingError(
             f"site_rows must give the rows of the sites by name, as in "
             f"{{{sample.client_names[0]!r}: 2600}}, or list those of all {len(sample.sizes)}."
         )
-    for name, count, size in zip(sample.client_names, counts, sample.sizes, strict=True):
+    for name, count, size in zip(sample.client_names, counts, seen, strict=True):
         if not (count.is_integer() and size <= count <= _MOST_ROWS):
             raise SettingError(
                 f"site_rows gives {name!r} {count:g} rows, but it must be a whole number from "

@@ -14,7 +14,8 @@ class Logistic(GeneralizedLinear):
     """Logistic regression on a table split by client: the mean log-loss, plus a penalty.
 
     Args:
-        data: A DataFrame, arrays, a file or several; see `fedbias.data.read`.
+        data: A DataFrame, arrays, a file or several; see `fedbias.data.read`. Or the sites'
+            summaries, or their paths, to plan without their rows; see `fedbias.describe`.
         l2: The penalty ½ · l2 · |coefficients|², which spares the intercept.
         weights: "rows" (the optimum is the pooled fit), "equal", or one number per client: a
             list in the clients' order, or a dict or a Series by name.

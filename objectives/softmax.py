@@ -11,7 +11,8 @@ from fedbias import DataWarning, PooledFit, matvec
 
 from ._table import TableModel
 
-_LARGEST_FIT = 400  # coefficients, up to which the dim by dim covariance is worked out
+_LARGEST_FIT = 2000  # coefficients, up to which a result holds dim by dim matrices
+_LARGEST_COVARIANCE = 400  # and up to which the covariance is worked out
 _AT_ONCE = 2**20  # numbers in the rows' gradients, while it is
 _HELD = 16  # copies of the scores, and of each block's coefficients, in a pass and its derivative
 
@@ -25,7 +26,8 @@ class Softmax(TableModel):
     are made to sum to zero over the classes, as scikit-learn's do, by a term that is zero there.
 
     Args:
-        data: A DataFrame, arrays, a file or several; see `fedbias.data.read`.
+        data: A DataFrame, arrays, a file or several; see `fedbias.data.read`. Or the sites'
+            summaries, or their paths, to plan without their rows; see `fedbias.describe`.
         l2: The penalty ½ · l2 · |coefficients|², which spares the intercepts.
         weights: "rows" (the optimum is the pooled fit), "equal", or one number per client: a
             list in the clients' order, or a dict or a Series by name.
@@ -63,9 +65,12 @@ class Softmax(TableModel):
         )
 
     def pooled_fit(self, optimum: Tensor) -> PooledFit | None:
-        """Describe the fit as the regression objectives do, if it has at most 400 coefficients."""
+        """Describe the fit: its standard errors up to 400 coefficients, its units up to 2,000."""
         if self.dim > _LARGEST_FIT:
             return None
+        to_original = np.kron(np.eye(len(self.classes)), self._to_original).astype(float)
+        if self.dim > _LARGEST_COVARIANCE and not self._is_plan:  # a plan has no other measure
+            return PooledFit(np.full_like(to_original, np.nan), to_original, self._report)
         coefficients = self._by_class(optimum.expand(len(self.sizes), -1))
         chances = self._scores(coefficients).softmax(-1)
         hessian, variance = optimum.new_zeros(2, self.dim, self.dim)
@@ -80,7 +85,6 @@ class Softmax(TableModel):
                 total -= (weight * spread.flatten(1)).T @ spread.flatten(1)
         axes = torch.eye(self.dim, dtype=optimum.dtype, device=optimum.device)
         inverse = torch.linalg.inv(hessian + self._pull(self._by_class(axes)).flatten(-2))
-        to_original = np.kron(np.eye(len(self.classes)), self._to_original).astype(float)
         return PooledFit((inverse @ variance @ inverse).cpu().numpy(), to_original, self._report)
 
     def _by_class(self, theta: Tensor) -> Tensor:

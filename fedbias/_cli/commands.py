@@ -33,6 +33,9 @@ _COMMON = o.PLUGIN + o.UNITS + o.JSON + o.OUTPUT
 _SHOW = o.UNITS + o.FIGURE + o.JSON + o.OUTPUT
 _DATA = o.ROUNDS + o.BATCHES + o.TABLE
 _AXES = ("batch_size", "epochs", "availability")  # besides the settings
+_Files = Annotated[
+    list[str] | None, typer.Argument(help="Files, as for --data.", metavar="[FILE]...")
+]
 _ONE_VALUE = ("checkpoint", "checkpoint_seconds")
 
 
@@ -78,10 +81,13 @@ def _verb(
 
     @app.command(name, help=summary)
     @o.with_options(options)
-    def command(**given: Any) -> None:
+    def command(files: _Files = None, **given: Any) -> None:
         with reporting(options):
             from . import output, parsing
 
+            if files and not given["data"]:
+                raise SettingError(f"{files[0]!r} belongs to no option; a table follows --data.")
+            given["data"] = [*(given["data"] or ()), *(files or ())]  # a shell expands --data *.csv
             values = parsing.read_options(options, given, [*fields, *_AXES] if more else [])
             output.check_destinations(values)
             extra = {x.name: values.pop(x.name) for x in own + _COMMON if x.name in values}
@@ -148,6 +154,27 @@ _verb(
     o.TUNE + o.FIGURE,
     _tune,
 )
+
+
+@app.command("describe")
+@o.with_options(o.DESCRIBE)
+def _describe(table: _Files = None, **given: Any) -> None:
+    """Summarise a site's table without its rows, to plan or to audit a federation."""
+    with reporting(o.DESCRIBE):
+        from fedbias._verbs.describe import describe
+
+        from .parsing import read_options
+
+        values = read_options(o.DESCRIBE, given, [])
+        if not (paths := [*values.pop("data", ()), *(table or ())]):
+            raise SettingError("Give the site's table, as in: fedbias describe patients.csv")
+        path = values.pop("output", None)
+        summary = describe(paths, **values)
+        if path:
+            summary.save(path)
+            print(f"Wrote {summary} to {path}. It is plain text: read it before you send it.")
+        else:
+            print(summary.to_json(ascii_only=True), end="")
 
 
 @app.command("list")

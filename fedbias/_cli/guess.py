@@ -10,9 +10,10 @@ import numpy as np
 import fedbias
 from fedbias._base.errors import DataError
 from fedbias._contracts import registry
+from fedbias.data._summary import OUTCOMES
 
 _FEW_VALUES = 10  # of a target, up to which they may be classes
-_OBJECTIVES = {"binary": "logistic", "count": "poisson", "real": "least_squares"}
+_OBJECTIVES = {outcome: name for name, outcome in OUTCOMES.items()}
 
 
 def guess_objective(table: Mapping[str, Any]) -> Any:
@@ -20,7 +21,7 @@ def guess_objective(table: Mapping[str, Any]) -> Any:
     of_reader = inspect.signature(fedbias.data.read).parameters
     reading = {name: value for name, value in table.items() if name in of_reader}
     rows = fedbias.data.read(table["data"], **reading, outcome="auto")
-    if rows.outcome == "real":
+    if rows.outcome == "real" and rows.site_rows is None:  # a summary names its objective
         _announce_least_squares(rows)
     own = {name: value for name, value in table.items() if name not in of_reader}
     return registry.resolve("objective", _OBJECTIVES[rows.outcome], own | {"data": rows})

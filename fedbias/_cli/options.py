@@ -46,7 +46,7 @@ def _panel(panel: str, *rows: tuple[str, str, str]) -> list[Option]:
 
 TABLE = _panel(
     "Your data",
-    ("data", "many", "A table's file, in any --format; or a glob, one file per site."),
+    ("data", "many", "A table's file, in any --format; or a file or a summary for each site."),
     ("client", "text", "The column that says whose row it is."),
     ("target", "text", "The column to predict."),
     ("features", "many", "The columns to predict from, as a,b,c or 1-10; by default the rest."),
@@ -75,7 +75,7 @@ TABLE = _panel(
     ("columns", "many", "Names for all the columns."),
     ("sheet", "many", "An Excel sheet; several, or '*', for one sheet per site."),
     ("skip_lines", "many", "Lines to leave out, such as 1-3,40."),
-    ("missing", "many", "More spellings of a missing value."),
+    ("missing", "many", "More spellings of a missing value; for one column, column=value."),
     ("not_missing", "many", "Values that look missing, such as NA or -999, but are real here."),
     ("match_case", "flag", "Keep apart sites and levels that differ only in case or a final .0."),
     ("max_cells", "number", "The most rows times coefficients to accept."),
@@ -113,6 +113,15 @@ _MANY = _panel(
     ("scheduler", "text", "Run them on the Dask cluster at this address (10 s to answer)."),
 )
 SWEEP = _MANY + _panel("Options", ("debias", "on", "Also give the corrected estimate."))
+_POOLED = ("l2", "weights", "site_rows", "split", "concentration", "split_seed", "match_case")
+DESCRIBE = _panel(
+    "Options",
+    ("objective", "text", "logistic (the default), least_squares, poisson or softmax."),
+    ("name", "text", "The site's name. Default: that of the summary's file."),
+    ("model", "text", "A JSON or CSV file of coefficients, at which to add sums for an audit."),
+    ("min_cell", "number", "The fewest rows that a class or a level may have. Default: 3."),
+    ("output", "text", "The JSON file to write. Default: print the summary."),
+) + [option for option in TABLE if option.name not in _POOLED]
 # --target is the column of a table that a model predicts, so the target error is named in full.
 TUNE = _MANY + _panel(
     "Settings",

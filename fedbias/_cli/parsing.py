@@ -31,7 +31,8 @@ def read_options(
         texts = given.get(option.name)
         if texts is None or texts == []:
             continue
-        if option in TABLE and option.name != "data" and option.form != "flag":
+        in_table = option in TABLE and option.name != "data" and option.form != "flag"
+        if in_table or option.name == "name":
             texts = list(map(_decoded, texts))
         if option.form in ("flag", "on", "many"):
             values[option.name] = texts

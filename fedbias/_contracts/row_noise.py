@@ -71,8 +71,8 @@ class RowNoise(Noise):
         if not self.variance(table.sizes.double()).equal(self.variance(table.site_rows.double())):
             raise SettingError(
                 f"This {type(self).__name__} noise depends on how many rows a client has, so a "
-                "sample cannot stand for the larger sites of site_rows. Use minibatch noise with "
-                "replacement, which is what the batches of a large site are like."
+                "summary, or a sample with site_rows, cannot stand for a site. Use minibatch "
+                "noise with replacement, which is what the batches of a large site are like."
             )
         return (len(table.owner),)
 

@@ -223,10 +223,11 @@ class Forecast(Biased):
 
     def _columns(self) -> Columns:
         numbers = {"bias": self.bias, "std": self.std, "rmse": self._rmses}
-        if self.fit is None:
+        if self.fit is None or np.isnan(self.fit.stderr).all():
             numbers = {"optimum": self.optimum} | numbers
         else:
-            numbers = {"pooled fit": self.optimum, "its SE": self.fit.stderr} | numbers
+            fit = {"pooled fit": self.optimum, "its SE": self.fit.stderr}
+            numbers = ({"SE": self.fit.stderr} if self._is_plan else fit) | numbers
             numbers["rmse/SE"] = in_se(self._rmses, self.fit.stderr)
         return {name: Cells("{:.3g}".format, values) for name, values in numbers.items()}
 

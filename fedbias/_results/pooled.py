@@ -21,6 +21,11 @@ _NAMED_SITES = 3  # of many, those that lose most rows
 _MOST_LISTED, _WORST = 32, 5  # coordinates, up to which each has a row; the rows beyond that
 
 FINITE_RUNS = "a run of finite length ends further away, and fedbias.forecast says how far"
+PLAN = (
+    "This plan rests on the sites' summaries: it was made on normal stand-in rows with their "
+    "moments. No ± allows for that, and skewed features or classes that hardly overlap can put it "
+    "far off. For the coefficients and their true distance, audit the trained model."
+)
 LOCAL = "The optimum is a local one, which descent reaches from the start; there may be others."
 
 
@@ -29,7 +34,8 @@ class Biased(Convertible):
     """A result that says how far an estimate is from the optimum.
 
     Attributes:
-        optimum: The root of the weighted mean gradient.
+        optimum: The root of the weighted mean gradient. In a plan from summaries it is that of the
+            stand-in rows, not the pooled fit, and no output shows it.
     """
 
     bias: Array
@@ -40,8 +46,19 @@ class Biased(Convertible):
         """For a table, `bias` in the pooled fit's standard errors."""
         return None if self.fit is None else in_se(self.bias, self.fit.stderr)
 
+    @property
+    def _is_plan(self) -> bool:
+        return self.fit is not None and "stand_ins" in self.fit.report
+
     def _values(self) -> dict[str, Any]:
-        return super()._values() | self._against_fit()
+        return self._withheld(super()._values() | self._against_fit())
+
+    def _withheld(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return `values`, but for a plan with its coefficients unknown, and a mark."""
+        if not self._is_plan:
+            return values
+        unknown = {name: values[name] * np.nan for name in ("optimum", "mean") if name in values}
+        return values | unknown | {"from_summaries": True}
 
     def _against_fit(self) -> dict[str, Any]:
         """Return the columns that only a table's result has."""
@@ -60,7 +77,10 @@ class Biased(Convertible):
         if not self._is_large:
             return Table(columns, caption)
         sizes = abs(self.bias if by is None else by)
-        sizes = sizes if self.fit is None else in_se(sizes, self.fit.stderr)
+        if self.fit is not None and (self.fit.stderr > 0).any():
+            sizes = in_se(sizes, self.fit.stderr)
+        elif self.fit is not None:  # coefficients in unlike units do not compare
+            sizes = abs(self._unconverted.bias)
         caption = f"{caption} The worst coordinates:".lstrip()
         return Table(columns, caption, shown=largest(sizes, _WORST))
 
@@ -76,13 +96,16 @@ class Biased(Convertible):
         assert self.fit is not None
         fit, optimum, names = self.fit, self.optimum, self.coordinates
         errors = {"SE": fit.stderr, "robust SE": fit.robust_stderr, "site SE": _by_site(fit, names)}
-        columns: Columns = {"pooled fit": Cells(rounded, optimum)}
+        columns: Columns = {} if self._is_plan else {"pooled fit": Cells(rounded, optimum)}
         columns |= {k: Cells(_known, se, se) for k, se in errors.items() if se is not None}
         for name, (bias, error) in estimates.items():
-            columns[name] = Cells(rounded, optimum + bias, error)
+            columns |= {} if self._is_plan else {name: Cells(rounded, optimum + bias, error)}
         share = "bias/SE" if len(estimates) == 1 else "remaining/SE"
         columns[share] = Cells(signed, in_se(bias, fit.stderr))
         meanings = list(_meanings(fit))
+        if np.isnan(fit.stderr).all():
+            del columns["SE"], columns[share]
+            meanings[0] = "The pooled fit has no standard errors, so there is no verdict."
         if fit.ratio and self.units == ORIGINAL:  # in other units an exponential has no meaning
             short = "".join(word[0] for word in fit.ratio.split()).upper()
             slopes = [each.casefold() != "intercept" for each in names]
@@ -133,7 +156,8 @@ def verdict(
     }[judged]
     rows = fit_rows(fit)
     facts = {"judgement": judged, "worst_coordinate": names[worst], "worst_se": sizes[worst]}
-    line = f"{subject} {said} for a federation of {rows:,} rows{remark}."
+    basis = ", going by its sites' summaries" if "stand_ins" in fit.report else ""
+    line = f"{subject} {said} for a federation of {rows:,} rows{basis}{remark}."
     yield Verdict(line, facts | {"fit_rows": rows})
 
 
@@ -180,7 +204,8 @@ def rows_report(fit: PooledFit | None) -> Iterator[Block]:
         return
     report, clients = fit.report, fit.report["clients"]
     counts = {name: [client[name] for client in clients] for name in ("read", "dropped", "kept")}
-    counts |= {"at the site": _true_rows(fit)} if "site_rows" in report else {}
+    counts |= {"at the site": _true_rows(fit)} if _true_rows(fit) != counts["kept"] else {}
+    yield Note(PLAN if "stand_ins" in report else "")
     if len(clients) <= _LISTED_SITES:
         columns: Columns = {"client": [*(client["name"] for client in clients), "(all)"]}
         columns |= {name: [f"{n:,}" for n in (*each, sum(each))] for name, each in counts.items()}

@@ -283,8 +283,11 @@ class Result(Biased):
             "parameter": names,
             "shape": [" × ".join(map(str, shape)) or "1" for shape in shapes],
             **{heading: Cells(norm, parts) for heading, norm in self._norms().items()},
-            "norm of the optimum": [f"{np.linalg.norm(self.optimum[part]):.4g}" for part in parts],
         }
+        if not self._is_plan:
+            columns["norm of the optimum"] = [
+                f"{np.linalg.norm(self.optimum[p]):.4g}" for p in parts
+            ]
         sizes = np.array([np.linalg.norm(self.bias[part]) for part in parts])
         shown = sorted(largest(sizes, _MOST_PARAMETERS))
         yield Table(columns, shown=shown, rest="their bias is smaller")

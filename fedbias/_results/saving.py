@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 
 from fedbias._base.errors import SettingTypeError, StorageError
-from fedbias._base.storage import archive
+from fedbias._base.storage import archive, files
 from fedbias._base.storage.fields import build
 from fedbias._base.storage.record import Record
 from fedbias._contracts.objective import PooledFit
+from fedbias.data._summary import SiteSummary, is_summary
 
 from .audit import Audit
 from .base import Report
@@ -51,6 +52,8 @@ def save(result: "Record | pd.DataFrame | np.ndarray", path: str | os.PathLike[s
     ...     load(f"{folder}/iterates")
     array([1.5, 2. ])
     """
+    if isinstance(result, SiteSummary):  # which has a format of its own
+        return result.save(path)
     if _is_frame(result):
         content: object = Frame.of(result)
     elif isinstance(result, Record) or (
@@ -60,7 +63,7 @@ def save(result: "Record | pd.DataFrame | np.ndarray", path: str | os.PathLike[s
     else:
         raise SettingTypeError(f"save takes a fedbias result, not {type(result).__name__}.")
     check_output(path)
-    archive.write(path, "result", content)
+    return archive.write(path, "result", content)
 
 
 def as_report(result: object, verb: str) -> Report:
@@ -82,11 +85,13 @@ def _is_frame(result: object) -> TypeGuard["pd.DataFrame"]:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read a result or a checkpoint. Nothing in the file is ever run.
+    """Read a result, a checkpoint or a site's summary. Nothing in the file is ever run.
 
     Raises:
         StorageError: If the file is damaged, is something else, or has a newer format.
     """
+    if is_summary(files.as_path(path)):
+        return SiteSummary.load(path)
     stored = archive.read(path, _KINDS)
     try:
         return _opened(stored["kind"], stored["content"])

@@ -11,7 +11,7 @@ from fedbias._base import formatting, validate
 
 from .base import Report, brief, headline
 from .blocks import Block, Columns, Note, Table, Verdict
-from .pooled import FINITE_RUNS, in_se, judgement, signed
+from .pooled import FINITE_RUNS, PLAN, in_se, judgement, signed
 from .units import IN_UNITS, ORIGINAL, WORKING
 
 PROBLEM = (
@@ -181,6 +181,7 @@ class FrameReport(Report):
             own = "units" in frame and (frame["units"] == ORIGINAL).any()
             words = IN_UNITS[ORIGINAL if own else WORKING]
             yield Note(f"Coefficients are {words}. SE is the pooled fit's standard error.")
+            yield Note(PLAN if "fit_from_summaries" in frame else "")
         if "checks_passed" in frame and (
             doubted := sum(~frame["checks_passed"] & frame["bias"].notna())
         ):

@@ -83,7 +83,7 @@ class Convertible(Report):
         import pandas as pd
 
         shown = self._shown(units)
-        return pd.DataFrame(shown._frame() | {"units": shown.units})
+        return pd.DataFrame(shown._withheld(shown._frame()) | {"units": shown.units})
 
     @property
     def _unconverted(self) -> Self:
@@ -114,6 +114,10 @@ class Convertible(Report):
         """Return the columns of `to_frame`."""
         raise NotImplementedError
 
+    def _withheld(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return `values` without what no output may show."""
+        return values
+
     def _units_note(self) -> str:
         """Say which units are shown, and which settings are not in the table's."""
         fit = self._unconverted.fit
@@ -128,7 +132,8 @@ class Convertible(Report):
 def _in_original(fit: PooledFit) -> PooledFit:
     matrix = fit.to_original
     covariances: dict[str, Any] = {
-        name: matrix @ covariance @ matrix.T
+        # One that is unknown may be large.
+        name: covariance if np.isnan(covariance).all() else matrix @ covariance @ matrix.T
         for name in ("covariance", "robust_covariance", "clustered_covariance")
         if (covariance := getattr(fit, name)) is not None
     }

@@ -10,8 +10,9 @@ from scipy import special
 from fedbias._base import validate
 from fedbias._base.errors import DataError
 from fedbias._base.validate import Array
-from fedbias.data._coefficients import arrange, classes_of, read_model
+from fedbias.data._coefficients import read_model
 from fedbias.data._design import check_width
+from fedbias.data._names import arrange, classes_of
 from fedbias.data._site import SiteRows, read_site
 from fedbias.data._summary import OUTCOMES, SiteSummary, Sums, entries
 from fedbias.data._words import level_key, plural, quote
@@ -179,7 +180,7 @@ def _target(site: SiteRows, classes: Sequence[str]) -> Array:
     if absent := [label for (label,) in site.classes if level_key(label) not in place]:
         raise DataError(f"{site.who} has the class {quote(absent[0])}, which the model lacks.")
     own = [place[level_key(label)] for (label,) in site.classes]
-    return np.eye(len(classes))[np.repeat(own, site.counts)]
+    return np.repeat(np.eye(len(classes))[own], site.counts, axis=0)
 
 
 def _row_terms(objective: str, scores: Array, target: Array) -> tuple[Array, Array, Array]:

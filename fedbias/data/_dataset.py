@@ -36,6 +36,8 @@ class Dataset:
             was left out), "split" (the method, if it made the clients), "rows_without_client" and
             "notes".
         classes: The target's classes in order, if the outcome is "classes".
+        site_rows: If the rows stand in for the sites' summaries, each site's true number of rows.
+            The report then has "stand_ins" too.
     """
 
     features: Array
@@ -50,6 +52,7 @@ class Dataset:
     outcome: str
     report: dict[str, Any]
     classes: tuple[str, ...] = ()
+    site_rows: NDArray[np.int64] | None = None
 
     def by_client(self, values: Any, option: str = "weights", defaults: Any = None) -> Any:
         """Return `values` in the clients' order: by label if it is a mapping or a Series.

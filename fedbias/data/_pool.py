@@ -11,11 +11,11 @@ import numpy as np
 from fedbias._base.errors import DataError, DataWarning, SettingTypeError, warn
 from fedbias._base.validate import EPS, Array
 
-from ._coefficients import arrange, classes_of, key_of, read_model
 from ._columns import BLANK
 from ._design import check_width, dependence
+from ._names import arrange, classes_of, key_of
 from ._options import PATH_TYPES
-from ._sources import expand_paths, site_names
+from ._sources import expand_paths, listed, site_names
 from ._summary import Columns, SiteSummary, Sums, entries
 from ._words import clean, fold, level_key, listing, natural, quote, quoted
 
@@ -83,13 +83,20 @@ class Pool:
         return Sums(*total)
 
 
-def pool(summaries: Any, model: Any = None, *, standardize: bool | None = None) -> Pool:
+def pool(
+    summaries: Any,
+    model: dict[str, float] | None = None,
+    *,
+    standardize: bool | None = None,
+    intercept: bool = True,
+) -> Pool:
     """Load and align the sites' summaries.
 
     Args:
         summaries: A list of summaries, paths or globs, or a mapping of names to those.
-        model: If given, every summary must hold sums at this model.
+        model: What `read_model` returns. If given, every summary must hold sums at it.
         standardize: Whether working units are standardised. By default, as the sites were told.
+        intercept: False leaves out an intercept that the sites were told of.
     """
     sites = _load(summaries)
     columns, first = _columns(sites), next(iter(sites.values()))
@@ -97,10 +104,10 @@ def pool(summaries: Any, model: Any = None, *, standardize: bool | None = None) 
     if standardize is None:
         _check_alike(sites, ["standardize"])
         standardize = first.standardize
+    intercept &= first.intercept
     classes, positive = _classes(sites, first.objective)
     references = {name: levels[0] for name, levels in columns.items() if levels}
     if model is not None:
-        model = read_model(model)
         _check_replies(sites, model, columns, classes)
         classes, references = classes and classes_of(model), _references(model, columns, classes)
     chosen = [(n, level) for n, level in entries(columns) if not level or level != references[n]]
@@ -127,12 +134,12 @@ def pool(summaries: Any, model: Any = None, *, standardize: bool | None = None) 
     check_width(len(names))
     spread = np.sqrt(covariance.diagonal())
     constant = spread <= 2 * EPS * np.abs(mean)
-    idle = np.r_[not first.intercept, constant & (first.intercept | (mean == 0))]
+    idle = np.r_[not intercept, constant & (intercept | (mean == 0))]
     for name in np.array(names)[1:][idle[1:]].tolist():
         if model is not None:
             raise DataError(f"{quote(name)} is constant over all sites, so it has no coefficient.")
         notes.append(f"left out {quote(name)}, which is constant over all sites")
-    centres, scales = np.r_[0, mean * first.intercept], np.r_[1, np.where(constant, mean, spread)]
+    centres, scales = np.r_[0, mean * intercept], np.r_[1, np.where(constant, mean, spread)]
     kept, scales = np.flatnonzero(~idle), np.abs(scales)
     names, offset = [names[j] for j in kept], (np.r_[1, mean] - centres)[kept] / scales[kept]
     standard = np.pad(covariance, (1, 0))[np.ix_(kept, kept)] / np.outer(*[scales[kept]] * 2)
@@ -161,11 +168,12 @@ def pool(summaries: Any, model: Any = None, *, standardize: bool | None = None) 
         "notes": notes,
     }
     layout = (tuple(names), tuple(classes), centres, scales, to_original, maps)
-    return Pool(sites, first.objective, first.intercept, *layout, collinear, report)
+    return Pool(sites, first.objective, intercept, *layout, collinear, report)
 
 
 def _load(summaries: Any) -> Sites:
     """Return the summaries by name, none of them twice."""
+    summaries = listed(summaries)
     single = isinstance(summaries, (SiteSummary, *PATH_TYPES)) or not np.iterable(summaries)
     named = isinstance(summaries, Mapping)
     items: list[Any] = []
@@ -244,9 +252,10 @@ def _columns(sites: Sites) -> Columns:
 
 
 def _union(lists: Sequence[Sequence[str]]) -> list[str]:
-    """Return all levels: in the order of a site that has them all, or else sorted."""
+    """Return all levels: as most sites that have them all order and spell them, or else sorted."""
     found = {level_key(level): level for levels in reversed(lists) for level in levels}
-    if len(longest := max(lists, key=len)) == len(found):
+    counts = Counter(map(tuple, lists))
+    if len(longest := max(counts, key=lambda levels: (len(levels), counts[levels]))) == len(found):
         return list(longest)
     return sorted(found.values(), key=lambda level: (level != BLANK, natural(level_key(level))))
 
@@ -317,7 +326,8 @@ def _pick(site: SiteSummary, chosen: Sequence[tuple[str, str | None]]) -> Array:
     """Return the matrix that takes the `chosen` from a site's entries; one that it lacks is 0."""
     place = {key_of(*entry): j for j, entry in enumerate(entries(site.columns))}
     width = site.means.shape[1]
-    return np.eye(width + 1, width)[[place.get(key_of(*entry), width) for entry in chosen]]
+    rows: list[int] = [place.get(key_of(*entry), width) for entry in chosen]
+    return np.eye(width + 1, width)[rows]
 
 
 def _other_units(column: str, moments: list[tuple[str, float, float]]) -> str | None:
@@ -326,7 +336,7 @@ def _other_units(column: str, moments: list[tuple[str, float, float]]) -> str | 
     varied = [(n, m, sd) for n, m, sd in moments if sd and not math.isclose(sd**2, m * (1 - m))]
     if not varied:
         return None
-    usual = sorted(varied, key=lambda site: site[2])[len(varied) // 2]
+    usual = sorted(varied, key=lambda site: math.hypot(*site[1:]))[len(varied) // 2]
 
     def differs(site: tuple[str, float, float]) -> bool:
         (_, low, narrow), (_, high, wide) = sorted([site, usual], key=lambda site: site[2])

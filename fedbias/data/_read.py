@@ -59,6 +59,7 @@ def read(
         source: A DataFrame, a mapping of names to columns, a 2-D array, a tuple (X, y), or the
             path of a CSV, TSV, Excel, Parquet, Stata, SPSS, SAS or LIBSVM file. For one file per
             site: a list of paths, a glob, or a mapping of site to path (or to DataFrame).
+            The sites' summaries, or their files, give stand-in rows to plan on.
         target: The column to predict, or its values. (X, y) and LIBSVM files bring their own.
         client: The column that says whose row it is, or its values.
         features: The columns to predict from. By default, all that have no other part.
@@ -106,8 +107,12 @@ def read(
 
     # These load pandas, which `import fedbias` must not wait for.
     from ._assemble import assemble
-    from ._sources import load
+    from ._sources import are_summaries, listed, load
 
+    if are_summaries(source := listed(source)):
+        from ._stand_ins import stand_ins
+
+        return stand_ins(source, options, options_of())
     return assemble(load(source, options), options)
 
 

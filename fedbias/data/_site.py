@@ -14,7 +14,7 @@ from ._assemble import gather
 from ._columns import Levels
 from ._design import check_width
 from ._read import options_of, read, with_target
-from ._sources import load
+from ._sources import listed, load
 from ._summary import Columns, entries
 from ._table import check_size
 from ._words import clean, quote, quoted
@@ -55,7 +55,7 @@ def read_site(source: Any, outcome: str, name: object, given: Mapping[str, Any])
     options.one_site = True
     if options.match_case:
         raise SettingError("describe cannot take match_case, since sites are matched in any case.")
-    table = gather(load(source, options), options)
+    table = gather(load(listed(source), options), options)
     if table.sites is not None and "client" in table.roles:
         if len(table.sites.labels) > 1:
             raise DataError(

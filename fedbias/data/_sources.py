@@ -17,6 +17,7 @@ from ._files import COMPRESSED, find_format
 from ._formats import read_excel, read_libsvm, read_parquet, read_statistical
 from ._frames import from_array, from_frame, from_mapping
 from ._options import PATH_TYPES, Options
+from ._summary import SiteSummary, is_summary
 from ._table import Table, check_size
 from ._words import clean, natural, quote
 
@@ -34,10 +35,30 @@ _USERS = {
 }
 
 
+def listed(source: Any) -> Any:
+    """Return an iterator of paths, such as `Path.glob` gives, as a sorted list."""
+    if hasattr(source, "__next__") and not hasattr(source, "read"):
+        return sorted(source, key=lambda item: natural(str(item)))
+    return source
+
+
+def is_json(path: str | os.PathLike[str]) -> bool:
+    """Say whether a file's name marks it as JSON."""
+    return Path(path).suffix.lower() == ".json"
+
+
+def are_summaries(source: Any) -> bool:
+    """Say whether `source` holds site summaries, or names their files, in place of tables."""
+    items = list(source.values()) if isinstance(source, Mapping) else source
+    items = items if isinstance(items, list | tuple) else [items]
+    if all(map(_is_path, items)):
+        paths = (path for item in items for path in expand_paths(item))
+        return any(is_json(path) or is_summary(path) for path in paths)
+    return any(isinstance(item, SiteSummary) for item in items)
+
+
 def load(source: Any, options: Options) -> list[Table]:
     """Return the tables of `source`; each has its `site` set if it stands for one."""
-    if hasattr(source, "__next__") and not hasattr(source, "read"):  # such as Path.glob
-        source = sorted(source, key=lambda item: natural(str(item)))
     items = [source] if _is_path(source) else source
     if isinstance(items, list | tuple) and all(map(_is_path, items)):
         paths = [path for item in items for path in expand_paths(item)]

@@ -4,12 +4,13 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedbias._base import validate
-from fedbias._base.errors import DataError
+from fedbias._base.errors import DataError, StorageError
 from fedbias._base.storage import files
 from fedbias._base.storage.record import Record, digest_of
 from fedbias._base.validate import Array
@@ -19,6 +20,7 @@ from ._words import plural
 
 FORMAT, VERSION = "fedbias site summary", 1
 OUTCOMES = {"logistic": "binary", "least_squares": "real", "poisson": "count", "softmax": "classes"}
+_HEAD = 256  # bytes of a file, which name its format
 
 Columns = dict[str, list[str]]  # each feature's levels; none if it holds numbers
 
@@ -106,12 +108,21 @@ class SiteSummary(Record):
         content["columns"] = [{"name": n, "levels": levels} for n, levels in self.columns.items()]
         return {"format": FORMAT, "version": VERSION, **content, "checksum": self.checksum}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the summary as JSON, one field on each line, for the site to read and to send."""
+    def to_json(self, *, ascii_only: bool = False) -> str:
+        """Return the text of the file, with one field on each line."""
         fields = self.to_dict().items()
-        lines = (f' "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in fields)
-        text = "{\n" + ",\n".join(lines) + "\n}\n"
-        files.replace(path, lambda file: file.write(text.encode()))
+        lines = (f' "{key}": {json.dumps(value, ensure_ascii=ascii_only)}' for key, value in fields)
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON file for the site to read and to send. It replaces only a summary."""
+        files.check_writable(path, checkpoint=False)
+        if (old := files.as_path(path)).is_file() and old.stat().st_size and not is_summary(old):
+            raise StorageError(
+                f"Cannot write {path}: it holds something other than a site summary, which would "
+                "be lost; choose another path."
+            )
+        files.replace(path, lambda file: file.write(self.to_json().encode()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "SiteSummary":
@@ -138,6 +149,14 @@ class SiteSummary(Record):
             f"SiteSummary({self.name!r}: {plural(self.rows, 'row')}, "
             f"{plural(len(self.columns), 'feature')}, {self.objective} of {self.target!r}{sums})"
         )
+
+
+def is_summary(path: Path) -> bool:
+    """Say whether a file begins as a summary does."""
+    if not path.is_file():
+        return False
+    with opened(path, "file") as stream:
+        return f'"{FORMAT}"'.encode() in stream.read(_HEAD)
 
 
 def entries(columns: Columns) -> list[tuple[str, str | None]]:

@@ -104,8 +104,21 @@ def test_a_table_that_has_no_fit_is_refused(table, words):
         fitted(Softmax(table, **COLUMNS))
 
 
-def test_a_large_model_has_no_matrix_and_still_tells_of_dropped_rows():
-    table = trees(300, 101)
+def test_a_large_model_has_no_standard_errors_but_keeps_the_tables_units():
+    table, short = trees(300, 101), {"step_size": 0.1, "rounds": 2, "noise": "none", "parts": False}
+    small, large = (
+        fedbias.forecast(objective=Softmax(rows, **COLUMNS, l2=0.5), **short)
+        for rows in (table, table.assign(f3=table.f3 * 8))
+    )
+    assert np.isnan(large.fit.stderr).all()
+    ratios = (small.to_frame().optimum / large.to_frame().optimum).tolist()
+    assert ratios == pytest.approx([8 if n.endswith(":f3") else 1 for n in large.coordinates])
+    assert "nan" not in str(large).split()
+
+
+@pytest.mark.slow
+def test_a_very_large_model_has_no_matrix_and_still_tells_of_dropped_rows():
+    table = trees(600, 501)
     table.loc[7, "f3"] = np.nan
     with pytest.warns(fedbias.DataWarning, match="dropped 1 incomplete row"):
         assert fitted(Softmax(table, **COLUMNS, l2=0.5)).fit is None

@@ -27,6 +27,8 @@ def rows_of(result: Result) -> list[Row]:
         own = _coefficients(result.in_units(ORIGINAL))
         columns |= {f"{ORIGINAL}_{name}": values for name, values in own.items()}
         columns["fit_rows"] = [fit_rows(result.fit)] * len(result.bias)
+    if result._is_plan:
+        columns["fit_from_summaries"] = [True] * len(result.bias)
     for name, moment in plain.moments.items():
         columns[f"{MOMENT}{name}"] = _by_coordinate(moment.value, len(plain.bias))
         columns[f"{MOMENT}{name}_stderr"] = _by_coordinate(moment.stderr, len(plain.bias))
@@ -48,7 +50,7 @@ def rows_of(result: Result) -> list[Row]:
 def _coefficients(result: Result) -> dict[str, Any]:
     """Return the columns that change with a table's units."""
     plain = result.plain if isinstance(result, Debiased) else result
-    own = plain._frame()
+    own = plain._withheld(plain._frame())
     columns = {name: own[name].tolist() for name in (*MEASURED, "fit_stderr") if name in own}
     if result is not plain:
         cured = (result.bias, result.stderr, *result.interval())
