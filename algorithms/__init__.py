@@ -2,6 +2,7 @@
 
 from .compressed_fedavg import CompressedFedAvg
 from .decentralized_sgd import DecentralizedSGD
+from .diloco import DiLoCo
 from .dp_fedavg import DPFedAvg
 from .fedadam import FedAdam
 from .fedavg import FedAvg
@@ -22,6 +23,7 @@ __all__ = [
     "CompressedFedAvg",
     "DPFedAvg",
     "DecentralizedSGD",
+    "DiLoCo",
     "FedAdam",
     "FedAvg",
     "FedDyn",

@@ -28,7 +28,7 @@ class FedAvg(Algorithm):
     Args:
         server_step_size: η.
         server_momentum: β, from 0 up to but not including 1.
-        nesterov: Whether the server takes Nesterov's step. DiLoCo's does; its clients use AdamW.
+        nesterov: Whether the server takes Nesterov's step.
         client_momentum: ρ, from 0 up to but not including 1.
 
     >>> from fedbias import objectives, predict
@@ -37,7 +37,7 @@ class FedAvg(Algorithm):
     array([2.914])
 
     References: McMahan et al., AISTATS 2017, arXiv:1602.05629. With momentum (FedAvgM): Hsu, Qi
-    and Brown, arXiv:1909.06335. Douillard et al., DiLoCo, arXiv:2311.08105.
+    and Brown, arXiv:1909.06335.
     """
 
     supports_unequal_steps = True

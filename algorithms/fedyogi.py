@@ -15,7 +15,8 @@ class FedYogi(FedAdam):
 
         v⁺ = v + (1 − β₂) Δ² sign(Δ² − v)
 
-    The round jumps where Δ² = v, so its bias is measured and not predicted.
+    The round jumps where Δ² = v, so its bias is measured and not predicted. The defaults are
+    those of Flower's `FedYogi`, which corrects no bias.
 
     >>> from fedbias import trajectory
     >>> trajectory(algorithm=FedYogi(), noise="none", step_size=0.1, start=5, rounds=1).round(3)
@@ -23,7 +24,7 @@ class FedYogi(FedAdam):
             [4.99]]])
 
     Reference: the code of Reddi et al., Adaptive Federated Optimization, arXiv:2003.00295, in
-    google-research/federated. That code debiases the moments.
+    google-research/federated. That code corrects the bias.
     """
 
     def _second_moment(self, old: Tensor, square: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ VARIANTS = {
     "DecentralizedSGD": [{"topology": "complete"}],
     "GradientTracking": [{"topology": "complete"}],
 }
-NOT_SMOOTH = {"DPFedAvg", "FedAdam", "FedMedian", "FedYogi"}
+NOT_SMOOTH = {"DPFedAvg", "DiLoCo", "FedAdam", "FedMedian", "FedYogi"}
 RANDOM_ONLY = {"CompressedFedAvg", "FedVARP", "ProxSkip"}
 RANDOM_STEP_SIZE = 0.02
 RANDOM = [  # a class, its options, and the clients drawn of four
@@ -92,9 +92,9 @@ With all clients and one coordinate, `FedVARP` and `CompressedFedAvg` are FedAvg
 
 ### Rounds that are not smooth
 
-`FedAdam`, `FedYogi`, `FedMedian`, top-k compression, and `DPFedAvg` whose clip takes effect have no
-law, and `predict` refuses them. `run` measures them: `examples/compare_methods.py` does so for
-every built-in method, on both problems.
+`FedAdam`, `FedYogi`, `DiLoCo`, `FedMedian`, top-k compression, and `DPFedAvg` whose clip takes
+effect have no law, and `predict` refuses them. `run` measures them: `examples/compare_methods.py`
+does so for every built-in method, on both problems.
 """
 
 

@@ -15,7 +15,7 @@ MATRIX, START = papers.lopsided(CLIENTS), np.array([0.7, -1.1, 0.4])
 ON_GRAPH = ("DecentralizedSGD", "GradientTracking")
 # These draw numbers for each client, or for each coordinate, or treat each coordinate by itself.
 CLIENT_DRAWS = ("CompressedFedAvg",)
-BY_COORDINATE = ("CompressedFedAvg", "DPFedAvg", "FedAdam", "FedMedian", "FedYogi")
+BY_COORDINATE = ("CompressedFedAvg", "DPFedAvg", "DiLoCo", "FedAdam", "FedMedian", "FedYogi")
 several_problems = pytest.mark.parametrize(
     "seed", [1, 2, *(pytest.param(s, marks=pytest.mark.slow) for s in (3, 4))]
 )
@@ -85,7 +85,7 @@ def test_a_rotated_problem_has_the_rotated_path(name, seed):
     )
 
 
-@every_algorithm()
+@every_algorithm(but=["DiLoCo"])  # whose weight decay pulls towards the origin
 @several_problems
 def test_a_translated_problem_has_the_translated_path(name, seed):
     arrays, shift = unlike_clients(seed), np.random.default_rng(seed).normal(0, 10, DIM)

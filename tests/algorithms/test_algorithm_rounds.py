@@ -228,7 +228,7 @@ def test_tracking_on_the_complete_graph_is_scaffold():
     follow(algorithms.GradientTracking("complete"), papers.Scaffold, scaffold, weighted=False)
 
 
-ELSEWHERE = {"DecentralizedSGD", "GradientTracking", "JackknifeScaffold", "ProxSkip"}
+ELSEWHERE = {"DecentralizedSGD", "DiLoCo", "GradientTracking", "JackknifeScaffold", "ProxSkip"}
 
 
 def test_every_built_in_algorithm_has_a_loop():
