@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fedbias import Objective, RowNoise, Stream, register, tally
+from fedbias import Objective, RowNoise, RowObjective, Stream, register, tally
 
 from .minibatch import Minibatch
 
@@ -59,9 +59,13 @@ class Reshuffle(RowNoise):
     def batch(self, objective: Objective, theta: Tensor, draw: Tensor) -> Tensor:
         """Return the batch's mean gradients, with the copies that fill it up taken out."""
         rows, filler = draw[:, : self.size], draw[:, :1]
+        taken = 1 + (rows != filler).to(theta.dtype).sum(1, keepdim=True)
+        if isinstance(objective, RowObjective):
+            own = objective.short_batch_gradient(theta, rows, taken[:, 0])
+            if own is not None:
+                return own
         filled = super().batch(objective, theta, rows)
         first = super().batch(objective, theta, filler)
-        taken = 1 + (rows != filler).to(theta.dtype).sum(1, keepdim=True)
         return filled + (self.size / taken - 1) * (filled - first)
 
     def mix(self, objective: Objective, innovations: Tensor) -> Tensor:

@@ -1,92 +1,122 @@
 """Holding a `Model` against the user's own `backward()`.
 
-It takes three steps, so that a difference shows its cause. The copy must give the user's gradient
-in the module's own precision. Float64 must change that gradient only a little. And the rows'
-losses, weighted and batched as a run takes them, must give it too.
+The copy must give the user's gradient in the module's own precision, which is all that a finite run
+needs. `_exact` goes on from there.
 """
 
 import contextlib
 import math
+import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import checkpoint
+from torch.utils import _pytree as pytree, checkpoint
 
 from fedbias import FedbiasError, PluginError, SettingError, Stream
 
-from ._model import RECOMPUTES, Loss, Model, autograd, trainable, uncompiled
+from ._model import RECOMPUTES, Loss, Model, autograd, mapped_gradient, trainable, uncompiled
 from ._state import draws_undone, left_as_it_was, same, tensors
 
 # From the module's parameters, in each coordinate. At parameters such as zeros all rows have one
 # loss, and any weighting looks like a mean, so even the first point is not the start itself.
 _DISTANCES = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0)
 _DESCENT = 20  # steps towards a low loss, where no random point lies
-_CHECKED_AT_ONCE, _MAPPED_AT_ONCE = 256, 16  # rows
+CHECKED_AT_ONCE, MAPPED_AT_ONCE, _FEWEST_CHECKED = 256, 16, 4  # rows
+_AFFORDABLE = 2**20  # numbers in a pass; a larger model is checked on fewer rows, at fewer points
 _LARGE = 2**20  # a power of two, which scales a gradient without round-off
-_DOUBLE = 1e-9  # the round-off allowed to float64, since a scripted part may stay in float32
-_ROUNDING = 0.05  # relative: bfloat16 changes a gradient by a hundredth or two
-# What a failure of the user's code means, at each step.
+_KINKS = re.compile("relu|threshold|hardtanh|maxpool", re.IGNORECASE)  # in an autograd node's name
 _AS_GIVEN = (
     "They must run as they would in training, in the module's own precision; if they need "
     "float64, call module.double() first."
 )
-_IN_FLOAT64 = (
-    "They run as given, but not in float64, in which they are measured; take the fixed dtypes out "
-    "of any part that is scripted or outside torch, or give it unscripted."
-)
-_BY_ROW = "The loss must take a batch of any size, since each row's loss is needed."
 
 
-def verify(model: Model, module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> None:
-    """Widen `model`, choose its quickest way to batch, and refuse it unless torch agrees."""
+class Checked(NamedTuple):
+    """Where a model was checked: a random order of the rows, and the points, the nearest first."""
+
+    order: Tensor
+    points: list[Tensor]
+    kinked: bool  # whether the gradient passes through a ReLU or its like
+
+
+def verify(model: Model, module: nn.Module, loss: Loss, data: Sequence[Tensor]) -> Checked:
+    """Refuse `model` unless torch agrees with it, and note in it what a pass does and takes."""
     stream = Stream(0)
-    order = stream.uniform((max(len(inputs), 3),)).argsort() % len(inputs)
-    first, *others = order.tensor_split(-(-len(order) // _CHECKED_AT_ONCE))
-    batch = inputs[first], targets[first]
-    near, *far = (model.start + d * stream.normal(model.start.shape) for d in _DISTANCES)
-    training = _Training(model, module, loss, model.converted(*batch))
-    with trial(inputs), left_as_it_was(training.layers), uncompiled():
-        training.require_steady(near)
-        points = [
-            near,
-            training.descended(near),
-            *(x for x in far if training.tried(x)[0] < math.inf),
-        ]
-        theirs = [training.compare(x) for x in points]
-    model.widen()
-    with trial(inputs, _IN_FLOAT64):
-        _require_alike(
-            zip((autograd(model.mean_loss, x, *batch) for x in points), theirs, strict=True)
+    order = stream.uniform((max(len(data[0]), 3),)).argsort() % len(data[0])
+    training = _Training(model, module, loss)
+    with trial(data), left_as_it_was(training.layers, training.frozen), uncompiled():
+        training.batch = model.converted(part[order[:_FEWEST_CHECKED]] for part in data)
+        model.row_size, kinked = training.surveyed()
+        affordable = int((_AFFORDABLE - model.size(0)) / max(model.row_size, 1))
+        rows = order[: min(max(affordable, _FEWEST_CHECKED), CHECKED_AT_ONCE)]
+        training.batch = model.converted(part[rows] for part in data)
+        dear = affordable < _FEWEST_CHECKED
+        near, *far = (
+            model.start + distance * stream.normal(model.start.shape)
+            for distance in _DISTANCES[: 2 if dear else None]
         )
-    with trial(inputs, _BY_ROW):
-        _choose_mapping(model, near, *(part[:_MAPPED_AT_ONCE] for part in batch))
+        model.random = training.require_steady(near)
+        training.require_paired(near)
+        points = [near] if dear else [near, training.descended(near)]
+        points += [x for x in far if training.tried(x)[0] < math.inf]
         for x in points:
-            _require_mean(model, x, *batch, len(first))
-            _require_mean(model, x, *batch, 2)
-        for rows in others:
-            _require_mean(model, near, inputs[rows], targets[rows], len(rows))
+            training.compare(x)
+        model.maps_clients = True
+        model.maps_clients = model.batches_clients(1) and training.maps(near)
+    model.let_go()
+    return Checked(order, points, kinked)
 
 
 class _Training:
     """The user's own module and loss on one batch. Its methods change them, as training does."""
 
-    def __init__(self, model: Model, module: nn.Module, loss: Loss, batch: list[Tensor]) -> None:
-        self._model, self._module, self._loss, self._batch = model, module, loss, batch
+    def __init__(self, model: Model, module: nn.Module, loss: Loss) -> None:
+        self._model, self._module, self._loss = model, module, loss
+        self.batch: list[Tensor] = []
+        self.frozen: dict[str, Tensor] = {
+            f"module.{name}": model.module.get_parameter(name)
+            for name, parameter in module.named_parameters()
+            if not parameter.requires_grad
+        }
         self._parameters = trainable(module)
         self.layers = nn.ModuleDict({"module": module})
         if isinstance(loss, nn.Module):
             self.layers["loss"] = loss
         self._round_off = max(torch.finfo(p.dtype).eps for p in self._parameters.values())
 
+    def surveyed(self) -> tuple[float, bool]:
+        """Return how many numbers the layers give for a row, and whether their slope can jump."""
+        sizes: list[int] = []
+
+        def count(layer: nn.Module, given: object, output: object) -> None:
+            sizes.append(output.numel() if isinstance(output, Tensor) else 0)
+
+        with (
+            contextlib.ExitStack() as stack,
+            torch.enable_grad(),
+            left_as_it_was(self.layers, self.frozen),
+        ):
+            for layer in self._module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                    stack.enter_context(layer.register_forward_hook(count))
+            outputs = self._model.called(self._module, self.batch)[0]
+        nodes: set[Any] = set()
+        ahead: set[Any] = {getattr(v, "grad_fn", None) for v in pytree.tree_leaves(outputs)}
+        while ahead := ahead - nodes - {None}:
+            nodes |= ahead
+            ahead = {after for node in ahead for after, _ in node.next_functions}
+        return sum(sizes) / len(self.batch[0]), any(_KINKS.search(n.name()) for n in nodes)
+
     def backward(self, x: Tensor, scale: float = 1.0) -> tuple[float, Tensor]:
         """Return the loss at x and its gradient, which `backward()` takes at `scale` times it."""
         self._load(x)
-        inputs, targets = (part.clone() for part in self._batch)
         parameters = list(self._parameters.values())
-        with torch.enable_grad():
-            value = self._loss(self._module(inputs), targets)
+        with torch.enable_grad(), draws_undone() as self._drawn:  # so every pass draws the same
+            value = self._loss(*self._model.called(self._module, self.batch))
             if not isinstance(value, Tensor) or value.numel() != 1:
                 found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
                 raise PluginError(
@@ -97,34 +127,70 @@ class _Training:
         parts = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters)
         return value.item(), torch.cat([part.cpu().double().flatten() for part in parts]) / scale
 
-    def require_steady(self, x: Tensor) -> None:
-        """Refuse unless every pass at x would give the same gradient."""
+    def require_steady(self, x: Tensor) -> bool:
+        """Refuse unless a pass at x depends on torch's generator at most; say whether it does."""
         self._load(x)
-        declared = (*self.layers.named_parameters(), *self.layers.named_buffers())
-        values = {name: t.clone() for name, t in declared}
+        values = self._values((*self.layers.named_parameters(), *self.layers.named_buffers()))
         counts = self._counts()
-        first = _finite(self.backward(x)[1])
+        first = finite(self.backward(x)[1])
         self._require_unchanged(values)
         # Other attributes may keep a result, such as a pruned weight, but then keep it again.
-        values = {name: t.clone() for name, t in tensors(self.layers).items()}
+        values = self._values(tensors(self.layers).items())
         # A count of passes may matter only after many, as at the end of a warm-up.
         for (layer, name), count in self._counts().items():
             if count != (before := counts.get((layer, name), count)):
                 vars(layer)[name] += _LARGE * (count - before)
-        with draws_undone() as drawn:
-            second = self.backward(x)[1]
-        if drawn or not (second - first).norm() <= self._round_off**0.75 * first.norm():
-            dropping = (
-                f", as the layer {name!r} ({type(layer).__name__}) does"
-                for name, layer in self._module.named_modules()
-                if isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training and layer.p
-            )
-            cause = "draws random numbers" if drawn else "keeps a state or a generator of its own"
+        second = self.backward(x)[1]
+        foreign = " and ".join(name for name in self._drawn if name != "torch")
+        if foreign or not (second - first).norm() <= self._round_off**0.75 * first.norm():
+            cause = f"draws random numbers from {foreign}, which follow no seed of a run"
             raise PluginError(
-                f"The module or the loss can give two results for one batch: it {cause}"
-                f"{next(dropping, '')}; call module.eval() first, or take that part out."
+                "The module or the loss can give two results for one batch: it "
+                f"{cause if foreign else 'keeps a state or a generator of its own'}; draw from "
+                "torch's global generator, call module.eval() first, or take that part out."
             )
         self._require_unchanged(values)
+        return bool(self._drawn)
+
+    def require_paired(self, x: Tensor) -> None:
+        """Refuse a loss that broadcasts a column against a row, which nobody means to train."""
+        *inputs, targets = self.batch
+        if targets.shape[1:] not in ((), (1,)) or targets.equal(rolled := targets.roll(1, 0)):
+            return
+        outputs = self._model.called(self._module, self.batch)[0]
+        if isinstance(outputs, Tensor) and {outputs.shape[1:], targets.shape[1:]} == {(), (1,)}:
+            with draws_undone():
+                moved = autograd(self._model.mean_loss, x, *inputs, rolled)
+            if not self._differ(moved, self._copied(x), x):
+                raise PluginError(
+                    f"The outputs have shape {tuple(outputs.shape)} and the targets "
+                    f"{tuple(targets.shape)}, so the loss pairs every output with every target; "
+                    "give them one shape."
+                )
+
+    def maps(self, x: Tensor) -> bool:
+        """Say whether `vmap` gets the gradient right, over chains of several clients."""
+        model, modes = self._model, {layer: layer.training for layer in self._model.modules()}
+        self.batch = [part[:MAPPED_AT_ONCE] for part in self.batch]
+
+        def together(theta: Tensor, randomness: str) -> Tensor:
+            each = mapped_gradient(model.mean_loss, randomness)
+            batch = [part.expand(2, *part.shape) for part in self.batch]
+            with draws_undone(), warnings.catch_warnings():
+                warnings.filterwarnings("error", "There is a performance drop")  # it would loop too
+                return torch.vmap(lambda chain: each(chain, *batch), randomness=randomness)(theta)
+
+        try:
+            found = together(chains := scattered(x), "different")
+            if model.random:  # two ways to drop out draw differently, so compare all the rest
+                model.eval()
+                found = together(chains, "same")
+            return not self._differ(found[0, 0], self._copied(x), x)
+        except (RuntimeError, UserWarning):  # vmap declines; the loop has passed, and serves
+            return False
+        finally:
+            for layer, mode in modes.items():
+                layer.training = mode
 
     def tried(self, x: Tensor) -> tuple[float, Tensor]:
         """Return `backward(x)`, with an infinite loss where training could not be."""
@@ -145,13 +211,13 @@ class _Training:
                 step /= 4
         return x
 
-    def compare(self, x: Tensor) -> Tensor:
-        """Return the user's gradient at x, and refuse unless the copy has the same."""
+    def compare(self, x: Tensor) -> None:
+        """Refuse unless the copy has the user's gradient at x."""
         theirs, scaled = self.backward(x)[1], self.backward(x, _LARGE)[1]
         # Backpropagation is linear, so scaling shows a clip that these few points do not reach.
         clips = scaled.isfinite().all() and self._differ(scaled, theirs, x)
         if not (clips or self._differ(self._copied(x), theirs, x)):
-            return theirs
+            return
         gaps = self._model.unflatten((scaled if clips else theirs) - self._copied(x))
         name = max(gaps, key=lambda name: float(gaps[name].norm().nan_to_num(torch.inf)))
         parameter = self._parameters[name]
@@ -174,10 +240,11 @@ class _Training:
         )
 
     def _copied(self, x: Tensor) -> Tensor:
-        return autograd(self._model.mean_loss, x, *self._batch)
+        with draws_undone():
+            return autograd(self._model.mean_loss, x, *self.batch)
 
     def _differ(self, first: Tensor, second: Tensor, x: Tensor) -> bool:
-        return _differs(first, second, self._copied, x, self._round_off)
+        return differs(first, second, self._copied, x, self._round_off)
 
     def _load(self, x: Tensor) -> None:
         parts = self._model.unflatten(x)
@@ -199,18 +266,26 @@ class _Training:
             if type(value) in (int, float)
         }
 
+    def _values(self, named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Return the numbers that a pass must leave alone: all but the running statistics."""
+        return {
+            name: self.frozen[name] if name in self.frozen else tensor.clone()
+            for name, tensor in named
+            if name not in self._model.statistics
+        }
+
     def _require_unchanged(self, before: dict[str, Tensor]) -> None:
         for name, now in tensors(self.layers).items():
             if name in before and not same(now, before[name]):
                 raise SettingError(
-                    f"A pass changes {name}, as batch normalisation changes its statistics in "
+                    f"A pass changes {name}, as spectral normalisation changes its vectors in "
                     "training mode, so the loss may depend on earlier passes; call module.eval() "
                     "first, or take that update out. If it happens only once, call the module on "
                     "a batch first."
                 )
 
 
-def _differs(
+def differs(
     first: Tensor, second: Tensor, gradient: Callable[[Tensor], Tensor], x: Tensor, eps: float
 ) -> bool:
     """Say whether two ways to `gradient(x)` are further apart than a round-off of `eps` explains.
@@ -224,72 +299,14 @@ def _differs(
     return bool(gap > (gradient(nudged) - gradient(x)).norm())
 
 
-def _require_alike(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    # At any one point, round-off may be all that is left of a saturated model's gradient.
-    if all((wide - own).norm() > _ROUNDING * own.norm() for wide, own in pairs):
-        raise PluginError(
-            f"The gradient changes by over {_ROUNDING:.0%} in float64, in which it is measured, so "
-            "training depends on the precision; scale the inputs and the targets, or call "
-            "module.double()."
-        )
-
-
-def _choose_mapping(model: Model, x: Tensor, inputs: Tensor, targets: Tensor) -> None:
-    """Batch as much as `vmap` gets right, over chains that share their clients' rows."""
-    batch = inputs, targets, x.new_full((len(inputs),), 1 / len(inputs))
-
-    def alone(x: Tensor) -> Tensor:
-        return autograd(model.weighted_loss, x, *batch)
-
-    def together(theta: Tensor) -> Tensor:
-        return model.gradients(model.weighted_loss, theta, *(t.expand(2, *t.shape) for t in batch))
-
-    def agrees(way: Callable[[], Tensor]) -> bool:
-        try:
-            found = way()
-        except RuntimeError:  # vmap's only way to decline; the loop has passed, and serves instead
-            return False
-        return not _differs(found, looped, alone, x, _DOUBLE)
-
-    looped, chains = alone(x), x + _DISTANCES[0] * Stream(2).normal((3, 2, len(x)))
+def scattered(x: Tensor) -> Tensor:
+    """Return points near x for three chains of two clients, of which the first is x itself."""
+    chains = x + _DISTANCES[0] * Stream(2).normal((3, 2, len(x)))
     chains[0, 0] = x
-    model.maps_rows = model.maps_clients = True
-    if not agrees(lambda: torch.vmap(together)(chains)[0, 0]):
-        model.maps_clients = False
-        model.maps_rows = agrees(lambda: alone(x))
+    return chains
 
 
-def _require_mean(model: Model, x: Tensor, inputs: Tensor, targets: Tensor, rows: int) -> None:
-    """Refuse unless the first `rows` of a batch count as they would in a batch of their own."""
-
-    def alone(x: Tensor) -> Tensor:
-        return autograd(model.mean_loss, x, inputs[:rows], targets[:rows])
-
-    shares = (torch.arange(len(inputs)) < rows).double() / rows
-    weighted = autograd(model.weighted_loss, x, inputs, targets, shares)
-    if not _differs(weighted, _finite(alone(x)), alone, x, _DOUBLE):
-        return
-    if rows < len(inputs):
-        raise PluginError(
-            "The module mixes the rows of a batch, so the loss is not a mean over rows. Normalise "
-            "within each row, as LayerNorm does, set batch_first=True, and return any term of "
-            "the loss among the outputs, with one row for each input."
-        )
-    outputs = model.outputs(x, inputs)
-    if isinstance(outputs, Tensor) and {outputs.shape[1:], targets.shape[1:]} == {(), (1,)}:
-        raise PluginError(
-            f"The outputs have shape {tuple(outputs.shape)} and the targets "
-            f"{tuple(targets.shape)}, so the loss may pair every output with every target; "
-            "give them one shape, and take a plain mean over rows."
-        )
-    raise PluginError(
-        "loss must be a plain mean over rows, but a batch has another gradient than the mean of "
-        "its rows'; use reduction='mean' with no weight= or ignore_index=, or take "
-        "(weights * losses).mean() yourself."
-    )
-
-
-def _finite(gradient: Tensor) -> Tensor:
+def finite(gradient: Tensor) -> Tensor:
     if not gradient.isfinite().all():
         raise PluginError(
             "The loss has no finite gradient near the module's parameters; check the targets' "
@@ -299,7 +316,7 @@ def _finite(gradient: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def trial(inputs: Tensor, advice: str = _AS_GIVEN) -> Iterator[None]:
+def trial(data: Sequence[Tensor], advice: str = _AS_GIVEN) -> Iterator[None]:
     """Call the user's code for the first time, and leave the random generators as they were."""
     try:
         with draws_undone():
@@ -314,6 +331,6 @@ def trial(inputs: Tensor, advice: str = _AS_GIVEN) -> Iterator[None]:
             raise PluginError(RECOMPUTES) from error
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise PluginError(
-            f"The module or its loss, on inputs whose rows have shape {tuple(inputs.shape[1:])}, "
+            f"The module or its loss, on inputs whose rows have shape {tuple(data[0].shape[1:])}, "
             f"failed with {type(error).__name__}: {reason}. {advice}"
         ) from error

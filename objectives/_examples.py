@@ -1,4 +1,4 @@
-"""The clients' examples for a torch module: read, checked, and laid out in blocks."""
+"""The clients' examples for a torch module: read, checked, and joined."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils import _pytree as pytree
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from fedbias import DataError, SettingTypeError
 
@@ -17,6 +18,9 @@ from ._state import draws_undone, same
 _FORM = "one (inputs, targets) pair, or one torch Dataset of such pairs, for each client"
 _BLOCK_COST = 8  # rows: the work of giving one more block its own copy of the parameters
 _MOST_STREAMED = 10**6  # items of an IterableDataset, which may never end
+
+# Inputs and targets, each a tensor with an entry for each row, or a tuple or a dict of such.
+Pair = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,12 @@ class Examples:
     paired: bool
     size: int
 
-    def read(self, limit: int | None = None) -> tuple[Tensor, Tensor]:
+    def read(self, limit: int | None = None) -> Pair:
         """Return the inputs and the targets, or the first `limit` of each."""
         if self.paired:
-            return self._arrays(*(part[:limit] for part in self.source))
+            return self._arrays(
+                *pytree.tree_map(lambda v: v[:limit], self.source, is_leaf=_is_list)
+            )
         with draws_undone():
             first = self._collated(limit)
             with draws_undone() as drawn:
@@ -39,7 +45,7 @@ class Examples:
         # A rare augmentation may spare both readings, but it still draws. An iterable may draw
         # only to seed its workers.
         if (drawn and not isinstance(self.source, IterableDataset)) or not all(
-            map(same, first, second)
+            map(same, pytree.tree_leaves(first), pytree.tree_leaves(second))
         ):
             raise DataError(
                 f"The Dataset of {self.name} is random, or changes as it is read, and one draw of "
@@ -49,7 +55,7 @@ class Examples:
             )
         return first
 
-    def _collated(self, limit: int | None) -> tuple[Tensor, Tensor]:
+    def _collated(self, limit: int | None) -> Pair:
         rows = range(self.size)[:limit]
         if isinstance(self.source, IterableDataset):
             items = list(itertools.islice(self.source, len(rows)))
@@ -58,23 +64,27 @@ class Examples:
         if not items or not all(
             isinstance(item, tuple | list) and len(item) == 2 for item in items
         ):
-            raise DataError(f"Each item of {self.name} must be an (input, target) pair.")
-        try:
-            inputs, targets = default_collate(items)
-        except (RuntimeError, TypeError) as error:
             raise DataError(
-                f"The items of {self.name} cannot be stacked ({error}); make them arrays of "
-                "one shape."
+                f"Each item of {self.name} must be an (input, target) pair; several inputs go "
+                "into a tuple or a dict."
+            )
+        pairs = [self._arrays(*map(_branched, item)) for item in items]
+        try:
+            stacked: Pair = pytree.tree_map(lambda *rows: torch.stack(rows), *pairs)
+        except (RuntimeError, ValueError) as error:
+            raise DataError(
+                f"The items of {self.name} cannot be stacked ({error}); pad them to one shape."
             ) from error
-        if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)):
-            raise DataError(f"Each input and target of {self.name} must be one array or number.")
-        return self._arrays(inputs, targets)
+        return stacked
 
-    def _arrays(self, inputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
-        return self._numbers("inputs", inputs), self._numbers("targets", targets)
+    def _arrays(self, inputs: Any, targets: Any) -> Pair:
+        def read(what: str, values: Any) -> Any:
+            return pytree.tree_map(lambda v: self._numbers(what, v), values, is_leaf=_is_list)
+
+        return read("inputs", inputs), read("targets", targets)
 
     def _numbers(self, what: str, values: Any) -> Tensor:
-        """Make real numbers float64, and keep whole ones, which may be classes or tokens."""
+        """Keep real numbers as they are, and make whole ones int64, as classes and tokens are."""
         try:
             if not isinstance(values, Tensor):
                 values = torch.from_numpy(np.ma.filled(values, np.nan).copy())
@@ -83,9 +93,22 @@ class Examples:
         array: Tensor = values.detach().cpu().to_dense()
         if not array.isfinite().all():
             raise DataError(f"The {what} of {self.name} hold NaN or infinity; drop those rows.")
-        if array.is_floating_point():
-            return array.double()
-        return array if array.dtype == torch.bool else array.long()
+        return array if array.is_floating_point() or array.dtype == torch.bool else array.long()
+
+
+def _branched(values: Any) -> Any:
+    """Return a tuple or a dict of arrays as a plain one. Anything else is one array, a list too."""
+    if isinstance(values, Mapping):
+        return {name: _branched(value) for name, value in values.items()}
+    if not isinstance(values, tuple):
+        return values
+    if all(isinstance(value, int | float) for value in values):
+        return list(values)
+    return getattr(values, "_make", tuple)(map(_branched, values))  # a named tuple keeps its names
+
+
+def _is_list(values: object) -> bool:
+    return isinstance(values, list)
 
 
 def clients_of(data: Any) -> list[Examples]:
@@ -100,18 +123,19 @@ def clients_of(data: Any) -> list[Examples]:
 
 
 def _examples(name: str, source: Any) -> Examples:
-    if type(source) is TensorDataset:
+    if type(source) is TensorDataset and len(source.tensors) == 2:
         source = source.tensors
     if isinstance(source, Dataset):
         examples = Examples(name, source, False, _length(name, source))
-    elif isinstance(source, tuple | list) and len(source) == 2 and all(map(_has_rows, source)):
-        inputs, targets = map(len, source)
-        if inputs != targets:
+    elif (pair := _pair(source)) is not None:
+        inputs, targets = ({len(v) for v in pytree.tree_leaves(part, _is_list)} for part in pair)
+        if len(inputs | targets) > 1:
+            found = (" or ".join(map(str, sorted(lengths))) for lengths in (inputs, targets))
             raise DataError(
-                f"The lengths differ in {name}: {inputs} inputs and {targets} targets; give one "
-                "target for each input, along the first axis."
+                f"The lengths differ in {name}: {next(found)} inputs and {next(found)} targets; "
+                "give one target for each input, along the first axis."
             )
-        examples = Examples(name, source, True, inputs)
+        examples = Examples(name, pair, True, min(inputs))
     else:
         hint = "; for a DataLoader, give its dataset, and choose its batches with noise=" * hasattr(
             source, "dataset"
@@ -139,8 +163,15 @@ def _length(name: str, dataset: Any) -> int:
     return count
 
 
-def _has_rows(values: object) -> bool:
-    return isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+def _pair(source: object) -> Pair | None:
+    """Return `source` if it is inputs and targets, all of whose arrays have rows."""
+    if not (isinstance(source, tuple | list) and len(source) == 2):
+        return None
+    pair = _branched(source[0]), _branched(source[1])
+    for arrays in (pytree.tree_leaves(part, _is_list) for part in pair):
+        if not (arrays and all(_is_list(v) or getattr(v, "ndim", 0) > 0 for v in arrays)):
+            return None
+    return pair
 
 
 def block_size(sizes: Tensor) -> int:
@@ -155,16 +186,16 @@ def block_size(sizes: Tensor) -> int:
     return int(candidates[(blocks * (candidates + _BLOCK_COST)).argmin()])
 
 
-def stacked(clients: list[Examples], size: int) -> tuple[Tensor, Tensor]:
-    """Return all inputs and targets as (blocks, size, ...). A client's last row pads its blocks."""
-    parts: tuple[list[Tensor], list[Tensor]] = [], []
-    for client in clients:
-        rows = torch.arange(-(-client.size // size) * size).clamp(max=client.size - 1)
-        for what, part, values in zip(("inputs", "targets"), parts, client.read(), strict=True):
-            if part and values.shape[1:] != part[0].shape[2:]:
+def joined(clients: list[Examples]) -> Pair:
+    """Return the inputs and the targets of all rows, client after client."""
+    pairs = [client.read() for client in clients]
+    for side, what in enumerate(("inputs", "targets")):
+        shapes = [pytree.tree_map(lambda v: tuple(v.shape[1:]), pair[side]) for pair in pairs]
+        for client, shape in zip(clients, shapes, strict=True):
+            if shape != shapes[0]:
                 raise DataError(
-                    f"A row of {what} has shape {tuple(values.shape[1:])} in {client.name}, but "
-                    f"{tuple(part[0].shape[2:])} in {clients[0].name}; they must be the same."
+                    f"A row of {what} has shape {shape} in {client.name}, but {shapes[0]} in "
+                    f"{clients[0].name}; they must be the same, so pad them if need be."
                 )
-            part.append(values[rows].unflatten(0, (-1, size)))
-    return torch.cat(parts[0]), torch.cat(parts[1])
+    whole: Pair = pytree.tree_map(lambda *parts: torch.cat(parts), *pairs)
+    return whole

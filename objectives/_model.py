@@ -2,32 +2,49 @@
 
 import contextlib
 import copy
+import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from fedbias import PluginError, SettingError, SettingTypeError
 
+from ._examples import Pair
 from ._stand_ins import StandIns
-from ._state import attributes_kept, tensors
+from ._state import attributes_kept, draws_undone, tensors
 
-Loss = Callable[[Any, Tensor], Tensor]
+Loss = Callable[[Any, Any], Tensor]
 
 RECOMPUTES = (
     "The module recomputes its activations in backward(), as torch.utils.checkpoint does, and such "
     "a pass cannot be batched or differentiated again; turn checkpointing off, which changes no "
     "gradient."
 )
+# Numbers in one client's pass. Past this, batching clients saves no time and only takes memory.
+_WORTH_A_CALL = 2**18
+_AT_ONCE = 2**25  # numbers in a pass that gathers running statistics
 _CONVEX = {
     nn.functional.cross_entropy: nn.CrossEntropyLoss,
     nn.functional.mse_loss: nn.MSELoss,
     nn.functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
 }
+
+
+def normalising(module: nn.Module) -> dict[str, Any]:
+    """Return the layers that gather running statistics, by name."""
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.modules.batchnorm._NormBase)
+        and layer.training
+        and layer.track_running_stats
+    }
 
 
 def trainable(module: object) -> dict[str, Tensor]:
@@ -52,7 +69,7 @@ def trainable(module: object) -> dict[str, Tensor]:
 def uncompiled() -> Iterator[None]:
     """Run compiled and scripted code one operation at a time, as `torch.func` needs it."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and it is slow to import
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
@@ -66,16 +83,21 @@ class _Originals(dict[str, Tensor]):
 
 
 class Model(nn.Module):
-    """Copies of a module and a loss, which compute in their own precision until `widen`.
+    """Copies of a module and a loss, which compute in their own precision until `widened`.
+
+    A batch is a list of tensors: those of the inputs and then the targets, in the form of `sample`.
 
     Attributes:
         shapes: The name and the shape of each trainable parameter, in the order of x.
         start: The module's own parameters, as x.
         maps_clients: Whether `torch.func` can follow the module. If not, clients are looped over.
         maps_rows: Whether `vmap` can follow the loss. If not, rows are looped over too.
+        random: Whether a pass draws from torch's generator.
+        statistics: The names of the running statistics, with which a pass does without.
+        row_size: How many numbers the module's layers give for one row.
     """
 
-    def __init__(self, module: nn.Module, loss: Loss) -> None:
+    def __init__(self, module: nn.Module, loss: Loss, sample: Pair) -> None:
         super().__init__()
         if not callable(loss) or isinstance(loss, type):
             raise SettingTypeError(
@@ -117,17 +139,43 @@ class Model(nn.Module):
         self.requires_grad_(False).zero_grad()
         self._narrow: set[torch.dtype] = set()
         self._closed_over: set[str] = set()  # the originals that the user's code has used
-        self.maps_clients = self.maps_rows = self._unpickled = False
+        self.maps_clients = self.maps_rows = self.random = self._unpickled = False
+        self.row_size, self._held = 0.0, sum(p.numel() for p in module.parameters())
+        # The places of the batch's tensors, in the form of the inputs and the targets.
+        leaves, form = pytree.tree_flatten(sample)
+        self._form = pytree.tree_unflatten(range(len(leaves)), form)
+        self._unpacks = _takes_apart(module, sample[0])
+        # They change no gradient in training mode, and chains that share them cannot update them.
+        self.statistics: dict[str, Any] = {
+            f"module.{prefix}".rstrip(".") + f".{name}": None
+            for prefix, layer in normalising(self.module).items()
+            for name, _ in layer.named_buffers(recurse=False)
+            if name in ("running_mean", "running_var", "num_batches_tracked")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_unpickled": True})
+        super().__setstate__(state | {"_unpickled": True})  # type: ignore[no-untyped-call]
 
-    def widen(self) -> None:
-        """Compute in float64 on the CPU from now on, and let go of the originals that are idle."""
-        own = {p.dtype for p in self.parameters() if p.is_floating_point()}
-        self._narrow = (own | {torch.float32}) - {torch.float64}
+    def let_go(self) -> None:
+        """Forget the originals that the user's code has not been seen to use."""
         self._originals = _Originals({name: self._originals[name] for name in self._closed_over})
-        self.cpu().double()
+
+    def widened(self) -> Self:
+        """Return a copy that computes in float64, and batches whatever `vmap` can follow."""
+        wide, own = copy.deepcopy(self), {p.dtype for p in self.parameters()} | {torch.float32}
+        wide._narrow = {dtype for dtype in own if dtype.is_floating_point} - {torch.float64}
+        wide.row_size = wide._held = 0
+        return wide.double()
+
+    def size(self, rows: int) -> float:
+        """Return how many numbers a pass over so many rows reads and writes."""
+        return self._held + rows * self.row_size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the trainable parameters; for half precision, that of master weights."""
+        wide = any(self.get_parameter(place).dtype == torch.float64 for place in self._places)
+        return torch.float64 if wide else torch.float32
 
     @property
     def convex(self) -> bool:
@@ -151,31 +199,36 @@ class Model(nn.Module):
             for (name, shape), part in zip(self.shapes, parts, strict=True)
         }
 
-    def converted(self, *batch: Tensor) -> list[Tensor]:
+    def converted(self, batch: Iterable[Tensor]) -> list[Tensor]:
         """Return a batch on the module's device, with its real numbers in the module's dtype."""
         like = next(p for p in self.parameters() if p.is_floating_point())
         return [part.to(like if part.is_floating_point() else like.device) for part in batch]
 
-    def outputs(self, x: Tensor, inputs: Tensor) -> Any:
-        """Return the module's outputs on a batch."""
-        return self._at(x, inputs, lambda outputs: outputs)
+    def called(self, module: nn.Module, batch: Sequence[Tensor]) -> Pair:
+        """Return the outputs of `module` on a batch, and the batch's targets."""
+        # A module or a loss may overwrite what it is given.
+        inputs, targets = pytree.tree_map(lambda place: batch[place].clone(), self._form)
+        if not self._unpacks:
+            return module(inputs), targets
+        return module(**inputs) if isinstance(inputs, dict) else module(*inputs), targets
 
-    def mean_loss(self, x: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+    def mean_loss(self, x: Tensor, *batch: Tensor) -> Tensor:
         """Return the loss of a batch."""
-        return self._at(
-            x, inputs, lambda outputs: self.criterion(outputs, targets.clone())
-        ).reshape(())
+        return self._at(x, batch, self.criterion).reshape(())
 
-    def weighted_loss(self, x: Tensor, inputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+    def weighted_loss(self, x: Tensor, shares: Tensor, *batch: Tensor) -> Tensor:
         """Return the sum of the rows' losses, each times its share, from one call of the module."""
-        return (
-            shares * self._at(x, inputs, lambda outputs: self._row_losses(outputs, targets))
-        ).sum()
+        return (shares * self._at(x, batch, self._row_losses)).sum()
+
+    def batches_clients(self, rows: int) -> bool:
+        """Say whether clients with batches of so many rows share one call."""
+        return self.maps_clients and self.size(rows) <= _WORTH_A_CALL
 
     def gradients(self, loss: Callable[..., Tensor], theta: Tensor, *batches: Tensor) -> Tensor:
         """Return the gradient of `loss` at each row of `theta`, on that row of `batches`."""
-        if self.maps_clients:
-            return torch.vmap(torch.func.grad(loss))(theta, *batches)
+        if self.batches_clients(batches[0].shape[1]):
+            randomness = "different" if self.random else "error"
+            return mapped_gradient(loss, randomness)(theta, *batches)
         return torch.stack([autograd(loss, *row) for row in zip(theta, *batches, strict=True)])
 
     def values(self, loss: Callable[..., Tensor], theta: Tensor, *batches: Tensor) -> Tensor:
@@ -192,35 +245,44 @@ class Model(nn.Module):
             losses = torch.stack([loss(*row) for row in zip(tracked, *batches, strict=True)])
         return losses if theta.requires_grad and torch.is_grad_enabled() else losses.detach()
 
-    def activations(self, inputs: Tensor) -> float:
-        """Return how many numbers the module's layers give for each row of `inputs`."""
-        sizes: list[int] = []
+    @torch.no_grad()
+    def holding(self, x: Tensor, data: Sequence[Tensor]) -> nn.Module:
+        """Return a module in eval mode with the parameters x, and the statistics of `data`."""
+        free = self.unflatten(x)
+        frozen = {id(p): p for name, p in self.module.named_parameters() if name not in free}
+        module = copy.deepcopy(self.module, frozen)
+        for name, value in free.items():
+            module.get_parameter(name).copy_(value).requires_grad_()
+        if layers := normalising(module).values():
+            momenta, rows = [layer.momentum for layer in layers], len(data[0])
+            parts = max(1, min(rows // 2, math.ceil(rows * self.row_size / _AT_ONCE)))
+            with draws_undone(), uncompiled():
+                torch.default_generator.manual_seed(0)
+                for layer in layers:
+                    layer.reset_running_stats()
+                for number, some in enumerate(torch.randperm(rows).tensor_split(parts)):
+                    for layer in layers:
+                        layer.momentum = 1 / (number + 1)
+                    self.called(module, self.converted(part[some] for part in data))
+            for layer, momentum in zip(layers, momenta, strict=True):
+                layer.momentum = momentum
+        return module.eval()
 
-        def count(layer: nn.Module, given: object, output: object) -> None:
-            sizes.append(output.numel() if isinstance(output, Tensor) else 0)
-
-        with contextlib.ExitStack() as stack:
-            for layer in self.module.modules():
-                if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-                    stack.enter_context(layer.register_forward_hook(count))
-            self.outputs(self.start, *self.converted(inputs))
-        return sum(sizes) / len(inputs)
-
-    def forward(self, inputs: Tensor, then: Callable[[Any], Tensor], stand_ins: StandIns) -> Tensor:
-        """Return `then(outputs)`, so that one `functional_call` covers the module and the loss."""
+    def forward(self, batch: Sequence[Tensor], loss: Loss, stand_ins: StandIns) -> Tensor:
+        """Return the loss of a batch, so that one `functional_call` covers the module and it."""
         with uncompiled(), stand_ins:
-            return then(self.module(inputs.clone()))  # a module may overwrite its batch
+            return loss(*self.called(self.module, batch))
 
-    def _at(self, x: Tensor, inputs: Tensor, then: Callable[[Any], Tensor]) -> Tensor:
-        """Return `then(outputs)`, with x for the parameters, however the code reaches them."""
+    def _at(self, x: Tensor, batch: Sequence[Tensor], loss: Loss) -> Tensor:
+        """Return the loss of a batch, with x for the parameters, however the code reaches them."""
         copies = dict(self.module.named_parameters())
         values = {name: part.to(copies[name]) for name, part in self.unflatten(x).items()}
         held = [(name, copies[name]) for name in values] + list(self._originals.items())
         stand_ins = StandIns({id(p): values[name] for name, p in held}, self._narrow)
-        placed = {place: values[name] for place, name in self._places.items()}
+        placed: dict[str, Any] = {place: values[name] for place, name in self._places.items()}
         with attributes_kept(self):
             result: Tensor = torch.func.functional_call(
-                self, placed, (inputs, then, stand_ins), tie_weights=False
+                self, placed | self.statistics, (batch, loss, stand_ins), tie_weights=False
             )
         used = {name for name, p in self._originals.items() if id(p) in stand_ins.used}
         if self._unpickled and self._closed_over and not used:
@@ -232,9 +294,9 @@ class Model(nn.Module):
         self._closed_over, self._unpickled = self._closed_over | used, False
         return result
 
-    def _row_losses(self, outputs: Any, targets: Tensor) -> Tensor:
+    def _row_losses(self, outputs: Any, targets: Any) -> Tensor:
         leaves, structure = pytree.tree_flatten((outputs, targets))
-        by_row = [place for place, leaf in enumerate(leaves) if _has_rows(leaf, len(targets))]
+        by_row = [place for place, leaf in enumerate(leaves) if _has_rows(leaf, len(leaves[-1]))]
 
         def alone(*row: Tensor) -> Tensor:
             # A batch of two copies keeps its axis even if the loss squeezes.
@@ -252,6 +314,11 @@ class Model(nn.Module):
         return torch.stack([alone(*row) for row in zip(*stacks, strict=True)])
 
 
+def mapped_gradient(loss: Callable[..., Tensor], randomness: str) -> Callable[..., Tensor]:
+    """Return the gradient for many clients at once. `vmap` cannot follow fused attention."""
+    return sdpa_kernel(SDPBackend.MATH)(torch.vmap(torch.func.grad(loss), randomness=randomness))
+
+
 def autograd(loss: Callable[..., Tensor], x: Tensor, *batch: Tensor) -> Tensor:
     """Return the gradient by plain autograd, which follows hooks and every autograd function."""
     again = torch.is_grad_enabled() and any(part.requires_grad for part in (x, *batch))
@@ -266,6 +333,22 @@ def _tracking(x: Tensor) -> Iterator[Tensor]:
     tracked = x if x.requires_grad and torch.is_grad_enabled() else x.detach().requires_grad_()
     with torch.enable_grad():
         yield tracked
+
+
+def _takes_apart(module: nn.Module, inputs: Any) -> bool:
+    """Say whether the items of a tuple or a dict are the module's arguments, or it is one."""
+    if isinstance(inputs, Tensor):
+        return False
+    while isinstance(module, nn.DataParallel) or hasattr(module, "_orig_mod"):  # or is compiled
+        (module,) = module.children()
+    positional, named = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+    try:
+        inspect.signature(module.forward).bind(*positional, **named)
+    except TypeError:
+        return False
+    except ValueError:  # a scripted method has no signature
+        pass
+    return True
 
 
 def _has_rows(output: object, rows: int) -> bool:

@@ -47,9 +47,16 @@ def attributes_kept(module: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def left_as_it_was(module: nn.Module) -> Iterator[None]:
-    """Put back a module's attributes, the numbers in its tensors, and their gradients."""
-    before = [(t, t.data, t.data.clone(), t.grad) for t in tensors(module).values() if t.is_leaf]
+def left_as_it_was(module: nn.Module, copies: dict[str, Tensor]) -> Iterator[None]:
+    """Put back a module's attributes, the numbers in its tensors, and their gradients.
+
+    `copies` holds the numbers of some tensors already, by name, which spares another copy.
+    """
+    before = [
+        (t, t.data, copies[name] if name in copies else t.data.clone(), t.grad)
+        for name, t in tensors(module).items()
+        if t.is_leaf
+    ]
     try:
         with attributes_kept(module):
             yield
@@ -75,4 +82,5 @@ def same(first: Tensor, second: Tensor) -> bool:
     """Say whether two tensors hold the very same numbers."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return torch.allclose(first.to_dense(), second.to_dense(), rtol=0, atol=0, equal_nan=True)
+    first, second = first.to_dense(), second.to_dense()
+    return first.equal(second) or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

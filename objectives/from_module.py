@@ -1,35 +1,58 @@
 """An objective given by a torch module, a loss and the clients' examples."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils import _pytree as pytree
 
-from fedbias import Objective, RowObjective, SettingError, register, validate
+from fedbias import FedbiasError, Objective, RowObjective, SettingError, register, validate
 
-from ._backward import trial, verify
+from ._backward import Checked, verify
 from ._blocks import own_blocks
-from ._examples import block_size, clients_of, stacked
+from ._exact import exact, unsteadiness
+from ._examples import block_size, clients_of, joined
 from ._model import Loss, Model, trainable
 from ._shapes import VECTORS
+from ._trained import AsTrained
 
 _COPIES = 16  # of each block's parameters and activations, in a pass and its derivative
+_CHECKED_VECTORS = 10  # of the size of x, which the check against `backward()` holds
+# Numbers in a pass over all rows, past which no optimum is sought: with kinks, and without.
+_MOST_KINKED, _MOST_SEARCHED = 2**10, 2**26
+_FINITE_RUNS = (
+    " Only `run`, `predict` and other questions about an optimum need that: fedbias.forecast and "
+    "fedbias.tune, given evaluate= and a step size, take this model as it is."
+)
+
+
+class _Given(NamedTuple):
+    """The model in its own precision, and its rows. In a tuple, they escape casts to float64."""
+
+    model: Model
+    data: list[Tensor]
+    checked: Checked
 
 
 @register("from_module")
 class FromModule(RowObjective):
     """Client c has the loss  loss(module(inputs_c), targets_c) + ½ · weight_decay · |x|².
 
-    x holds the trainable parameters, in the order of `module.parameters()`. The module is copied
-    to float64 and left as it is. It is refused unless the copy's gradient is that of its own
-    `backward()`. The search for the optimum starts at its parameters.
+    x holds the trainable parameters, in the order of `module.parameters()`, and begins at their
+    values. The module is copied and left as it is. It is refused unless the copy's gradient is that
+    of its own `backward()`.
+
+    `forecast`, `tune`, `explain` and `trajectory` train it as a torch loop would, in its own
+    precision and mode. The other verbs compute in float64, and need a smooth mean over rows.
 
     Args:
-        module: Any module that treats each row of a batch alone and draws no random numbers.
-        loss: Maps (outputs, targets) to a plain mean over rows, as `cross_entropy` does.
+        module: Any module. The items of a tuple or a dict of inputs are its arguments, if they fit.
+        loss: Maps (outputs, targets) to one number, as `cross_entropy` does.
         data: For each client, an (inputs, targets) pair or a Dataset of fixed items; a list,
             or a dict.
         weight_decay: The factor of the penalty, which applies to all of x.
@@ -45,8 +68,9 @@ class FromModule(RowObjective):
     advice = "add or raise the weight decay (weight_decay=0.01, say)"
 
     # Each client's rows fill whole blocks of one size, so one batched call serves all clients.
-    _inputs: Tensor  # (blocks, block size, ...)
-    _targets: Tensor  # (blocks, block size, ...)
+    # These, a buffer (blocks, block size, ...) for each tensor of the data and the float64 model
+    # are made when they are first needed.
+    _model: Model
     _shares: Tensor  # (blocks, block size): 1 over the client's rows, and 0 for padding
     _block_owner: Tensor  # (blocks,)
     _first_block: Tensor  # (clients,)
@@ -68,39 +92,60 @@ class FromModule(RowObjective):
         super().__init__(dim, sizes, _client_weights(weights, sizes, data))
         self.weight_decay = validate.non_negative("weight_decay", weight_decay)
         self._weighting = weights if isinstance(weights, str) else "given"
-        size = block_size(self.sizes)
-        counts = -(-self.sizes // size)
-        blocks, sample = int(counts.sum()), clients[0].read(2)
+        held = sum(t.nbytes for t in itertools.chain(module.parameters(), module.buffers()))
+        sample = clients[0].read(2)
+        per_row = sum(part[0].nbytes for part in pytree.tree_leaves(sample))
+        self._require(held + 8.0 * dim * _CHECKED_VECTORS + 2 * sum(sizes) * per_row)
+        rows = joined(clients)
+        model, parts = Model(module, loss, rows), pytree.tree_leaves(rows)
+        checked = verify(model, module, loss, parts)
+        self._given, self._refusal = _Given(model.cpu(), parts, checked), ""
+        self.initial_point, self.parameter_shapes = model.start, model.shapes
 
-        def require(per_row: float) -> None:
-            held = sum(t.numel() for t in itertools.chain(module.parameters(), module.buffers()))
-            per_row += 2 * sum(part[0].numel() for part in sample)
-            self.require_memory(
-                8.0 * (2 * held + dim * VECTORS + blocks * (_COPIES * dim + size * per_row)),
-                f"A model of {dim:,} parameters on {sum(sizes):,} rows",
-                "freeze some layers with requires_grad_(False), or use fewer rows",
-            )
-
-        require(0)
-        self._model = Model(module, loss)
-        with trial(sample[0]):
-            require(_COPIES / 2 * self._model.activations(sample[0][[0, -1]]))
-        self._lay_out(*stacked(clients, size), counts)
-        verify(self._model, module, loss, self._inputs.flatten(0, 1), self._targets.flatten(0, 1))
-        self.initial_point, self.unique_optimum = self._model.start, self._model.convex
-        self.parameter_shapes = self._model.shapes
-        self.coordinates = tuple(
-            f"{name}[{','.join(map(str, index))}]" if shape else name
-            for name, shape in self.parameter_shapes
-            for index in itertools.product(*map(range, shape))
+    @functools.cached_property
+    def coordinates(self) -> tuple[str, ...]:  # type: ignore[override]
+        """A name for each coordinate, such as "0.weight[2,1]"."""
+        return tuple(
+            f"{name}[{','.join(index)}]" if shape else name
+            for name, shape in self._given.model.shapes
+            for index in itertools.product(*(map(str, range(length)) for length in shape))
         )
+
+    @functools.cached_property
+    def unique_optimum(self) -> bool:  # type: ignore[override]
+        """Whether the module is one linear layer, under a usual loss that is a mean over rows."""
+        return self._given.model.convex and not self.search_obstacle
+
+    @property
+    def search_obstacle(self) -> str:  # type: ignore[override]
+        """Why no optimum should be sought, or ""."""
+        model, size = self._given.model, len(self.owner) * self._given.model.row_size
+        if unsteadiness(model):
+            return self._exact_obstacle()
+        if self._given.checked.kinked and size > _MOST_KINKED:
+            return (
+                "The module has kinks, as ReLU and max pooling do, and a minimum nearly always "
+                "lies on some, where no search can find it; use a smooth activation such as GELU, "
+                f"or give the point to measure from with optimum=.{_FINITE_RUNS}"
+            )
+        if model.size(len(self.owner)) > _MOST_SEARCHED:
+            return (
+                f"A pass over all rows takes over {_MOST_SEARCHED:,} numbers, and the search for "
+                "an optimum thousands of passes; use fewer rows, give the outputs of frozen layers "
+                f"as the inputs, or give the point to measure from with optimum=.{_FINITE_RUNS}"
+            )
+        return self._exact_obstacle()
+
+    def as_trained(self) -> Objective:
+        """Return the objective in the module's own precision, with the loss of each batch."""
+        return AsTrained(self, self._given.model, self._given.data, self.weight_decay)
 
     def options(self) -> dict[str, object]:
         """Describe the model and the data's size."""
         weighting = {} if self._weighting == "rows" else {"weights": self._weighting}
-        loss = self._model.criterion
+        loss = self._given.model.criterion
         return {
-            "module": type(self._model.module),
+            "module": type(self._given.model.module),
             "loss": loss if hasattr(loss, "__name__") else type(loss),
             "weight_decay": self.weight_decay,
             "rows": len(self.owner),
@@ -118,67 +163,105 @@ class FromModule(RowObjective):
             raise SettingError(
                 f"vector must have {self.dim} numbers on its last axis, not shape {tuple(x.shape)}."
             )
-        return self._model.unflatten(x)
+        return self._given.model.unflatten(x)
 
     def forward(self, theta: Tensor) -> Tensor:
         """Return the gradients over all rows."""
-        return self._gradient(theta, self._shares)
+        return self._gradient(self._exact(), theta, self._shares)
 
     def weighted_gradient(self, theta: Tensor, row_weights: Tensor) -> Tensor:
         """Return the gradients under the given row weights."""
+        model = self._exact()
         placed = row_weights.new_zeros(self._shares.numel()).index_add(0, self._place, row_weights)
-        return self._gradient(theta, placed.reshape(self._shares.shape))
+        return self._gradient(model, theta, placed.reshape(self._shares.shape))
 
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients over the given rows alone."""
-        places = self._place.index_select(0, rows.flatten())
+        model, places = self._exact(), self._place.index_select(0, rows.flatten())
         batch = [
             part.flatten(0, 1).index_select(0, places).unflatten(0, rows.shape)
-            for part in (self._inputs, self._targets)
+            for part in self._blocks()
         ]
-        gradient = self._model.gradients(self._model.mean_loss, theta, *batch)
-        return gradient.add(theta, alpha=self.weight_decay)
+        return model.gradients(model.mean_loss, theta, *batch).add(theta, alpha=self.weight_decay)
 
     def loss(self, theta: Tensor) -> Tensor:
         """Return the clients' losses, with the penalty."""
         penalty = self.weight_decay / 2 * theta.square().sum(-1)
-        return self._over_blocks(self._model.values, theta, self._shares) + penalty
+        return self._over_blocks(self._exact().values, theta, self._shares) + penalty
 
     def select(self, clients: Tensor) -> Objective:
         """Return the objective of those clients. Its `forward` costs each the largest client."""
+        self._exact()
         light = self.narrowed(clients, "sizes", "first_row", "_first_block", "_block_count")
         vars(light)["_selected"] = True
         return light
 
-    def _gradient(self, theta: Tensor, shares: Tensor) -> Tensor:
-        gradient = self._over_blocks(self._model.gradients, theta, shares)
-        return gradient.add(theta, alpha=self.weight_decay)
+    def _require(self, size: float) -> None:
+        self.require_memory(
+            size,
+            f"A model of {self.dim:,} parameters on {len(self.owner):,} rows",
+            "freeze some layers with requires_grad_(False), or use fewer rows",
+        )
+
+    def _exact(self) -> Model:
+        """Return the model as a mean over rows in float64, or refuse."""
+        if obstacle := self._exact_obstacle():
+            raise SettingError(obstacle)
+        return self._model
+
+    def _exact_obstacle(self) -> str:
+        """Make the float64 model and its blocks, once; or return why that cannot be done."""
+        if not (self._refusal or "_model" in self._modules):
+            # The first call may come from within `vmap` or `grad`, which must not see the checks.
+            with (
+                temporarily_clear_interpreter_stack(),
+                torch.inference_mode(False),
+                torch.no_grad(),
+            ):
+                try:
+                    self._lay_out()
+                except FedbiasError as error:
+                    self._refusal = str(error)
+        return self._refusal and self._refusal + _FINITE_RUNS
+
+    def _gradient(self, model: Model, theta: Tensor, shares: Tensor) -> Tensor:
+        return self._over_blocks(model.gradients, theta, shares).add(theta, alpha=self.weight_decay)
+
+    def _blocks(self) -> list[Tensor]:
+        return [getattr(self, f"_part{number}") for number in range(len(self._given.data))]
 
     def _over_blocks(self, each: Callable[..., Tensor], theta: Tensor, shares: Tensor) -> Tensor:
         """Sum the values or the gradients of the weighted loss over each client's blocks."""
-        inputs, targets, owner = self._inputs, self._targets, self._block_owner
+        batch, owner = self._blocks(), self._block_owner
         if self._selected:
             blocks, real, owner = own_blocks(
                 self._first_block, self._block_count, self._most_blocks
             )
-            inputs, targets, shares = (t.index_select(0, blocks) for t in (inputs, targets, shares))
+            shares, *batch = (t.index_select(0, blocks) for t in (shares, *batch))
             shares = shares * real[:, None]
         if self._most_blocks == 1:
-            return each(self._model.weighted_loss, theta, inputs, targets, shares)
-        parts = each(
-            self._model.weighted_loss, theta.index_select(0, owner), inputs, targets, shares
-        )
+            return each(self._model.weighted_loss, theta, shares, *batch)
+        parts = each(self._model.weighted_loss, theta.index_select(0, owner), shares, *batch)
         return parts.new_zeros(len(theta), *parts.shape[1:]).index_add(0, owner, parts)
 
-    def _lay_out(self, inputs: Tensor, targets: Tensor, counts: Tensor) -> None:
-        first, size = counts.cumsum(0) - counts, inputs.shape[1]
-        place = torch.arange(len(self.owner)) + (first * size - self.first_row)[self.owner]
-        shares = torch.zeros(len(inputs) * size, dtype=torch.float64)
-        shares[place] = 1 / self.sizes[self.owner].double()
+    def _lay_out(self) -> None:
+        (own, data, checked), device = self._given, self.sizes.device
+        if reason := unsteadiness(own):
+            raise SettingError(reason)
+        sizes, first_row, owner = (t.cpu() for t in (self.sizes, self.first_row, self.owner))
+        size = block_size(sizes)
+        counts = -(-sizes // size)
+        per_row = 2 * sum(part[0].numel() for part in data) + _COPIES / 2 * own.row_size
+        per_block = _COPIES * self.dim + size * per_row
+        self._require(8.0 * (2 * own.size(0) + self.dim * VECTORS + int(counts.sum()) * per_block))
+        model, first = exact(own.cpu(), checked, data), counts.cumsum(0) - counts
+        own.to(device)
+        place = torch.arange(len(owner)) + (first * size - first_row)[owner]
+        shares = torch.zeros(int(counts.sum()) * size, dtype=torch.float64)
+        shares[place] = 1 / sizes[owner].double()
+        rows = ((shares > 0).cumsum(0) - 1).reshape(-1, size)  # a client's last row pads its blocks
         self._most_blocks, self._selected = int(counts.max()), False
-        buffers = {
-            "_inputs": inputs,
-            "_targets": targets,
+        buffers = {f"_part{k}": part[rows] for k, part in enumerate(model.converted(data))} | {
             "_shares": shares.reshape(-1, size),
             "_block_owner": torch.repeat_interleave(counts),
             "_first_block": first,
@@ -186,7 +269,8 @@ class FromModule(RowObjective):
             "_place": place,
         }
         for name, value in buffers.items():
-            self.register_buffer(name, value)
+            self.register_buffer(name, value.to(device))
+        self._model = model.to(device)
 
 
 def _client_weights(weights: Any, sizes: list[int], data: object) -> object:

@@ -24,6 +24,7 @@ _CLAIMS = {
     "loss": ("forward",),
     "select": ("forward", "batch_gradient"),
     "unique_optimum": ("forward",),
+    "as_trained": ("forward", "batch_gradient"),
 }
 
 
@@ -90,6 +91,10 @@ class Objective(Plugin):
         unique_optimum: Whether descent ends at one point wherever it begins, as on a convex loss.
             The search may then take longer steps, and its result is not called local.
         parameter_shapes: A (name, shape) for each run of coordinates that belong together, or None.
+        search_obstacle: Why no optimum should be sought, with the way out; or "".
+        compute_dtype: Of what `as_trained` returns: the dtype in which plain local steps are taken.
+        draws_random_numbers: Of what `as_trained` returns: whether its gradients draw from torch's
+            generator, as dropout does. A simulation then seeds that for every step.
     """
 
     defaults: Mapping[str, Any] = MappingProxyType({})
@@ -98,6 +103,9 @@ class Objective(Plugin):
     initial_point: Tensor | None = None
     unique_optimum: bool = False
     parameter_shapes: Sequence[tuple[str, tuple[int, ...]]] | None = None
+    search_obstacle: str = ""
+    compute_dtype: torch.dtype = torch.float64
+    draws_random_numbers: bool = False
     weights: Tensor | None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -155,6 +163,14 @@ class Objective(Plugin):
         `clients`; see `narrowed`.
         """
         return self if self.clients is None else None
+
+    def as_trained(self) -> "Objective | None":
+        """Optionally return the objective as a training loop computes it, for finite runs.
+
+        Only its gradients and `select` are used, and they are trusted. They need not be smooth or
+        exact, nor a mean over rows, and must have the dtype of `theta`: float64 or `compute_dtype`.
+        """
+        return None
 
     def narrowed(self, clients: Tensor, *buffers: str) -> Self:
         """Return a shallow copy whose named buffers hold only the rows of `clients`."""
@@ -246,6 +262,13 @@ class RowObjective(Objective):
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients, (clients, dim), with the mean taken over `rows`, (clients, B)."""
         raise NotImplementedError("a row objective must define batch_gradient(theta, rows)")
+
+    def short_batch_gradient(self, theta: Tensor, rows: Tensor, lengths: Tensor) -> Tensor | None:
+        """Optionally return `batch_gradient` for the first `lengths`, (clients,), of the rows.
+
+        It is needed only where a batch's gradient is not the mean of its rows'.
+        """
+        return None
 
     def weighted_gradient(self, theta: Tensor, row_weights: Tensor) -> Tensor:
         """Return the gradients under `row_weights`, (rows,), which sum to 1 within each client."""

@@ -56,6 +56,7 @@ class Round:
     _gradient: Callable[[Tensor, Step, int | None], Tensor]
     _loop: Callable[[Callable[[Any, Step], Any], Any, int], Any]
     _draws: Draws
+    _step_dtype: torch.dtype = torch.float64
 
     @property
     def shares(self) -> Tensor:
@@ -91,7 +92,14 @@ class Round:
                 direction = direction + correction(theta)
             return theta - self.step_size * direction
 
-        return self.repeat(local_step, start)
+        def narrow_step(theta: Tensor, step: Step) -> Tensor:
+            size = torch.as_tensor(self.step_size, dtype=theta.dtype, device=theta.device)
+            return theta.addcmul(self.gradient(theta, step, half), -size)
+
+        if correction is not None or self._step_dtype == torch.float64:
+            return self.repeat(local_step, start)
+        # A network's steps cost mostly the traffic of its parameters, which float64 would double.
+        return self.repeat(narrow_step, start.to(self._step_dtype)).double()
 
     def repeat(self, body: Callable[[Carried, Step], Carried], start: Carried) -> Carried:
         """Apply `value = body(value, step)` once per local step, and return the last value.

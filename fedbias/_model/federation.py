@@ -26,7 +26,7 @@ from fedbias._base.settings import (
 from fedbias._base.validate import Array
 from fedbias._contracts import registry
 from fedbias._contracts.algorithm import Algorithm
-from fedbias._contracts.calls import first_line, overrides
+from fedbias._contracts.calls import blaming, first_line, overrides
 from fedbias._contracts.noise import Noise
 from fedbias._contracts.objective import Objective, RowObjective
 from fedbias._contracts.plugin import digest
@@ -46,6 +46,7 @@ _FEW = 64  # of any number of identical clients: the most that checks and predic
 # Numbers that a round and its derivatives hold at once: for each coordinate of a local iterate,
 # for each innovation, and for each coordinate of a batch's row.
 _HELD_PER_COORDINATE, _HELD_PER_INNOVATION, _HELD_PER_ROW = 40, 8, 2
+_HELD_IN_TRAINING = 4  # for each coordinate of a local iterate, at the least
 _DEFAULTS: dict[str, Any] = {"noise": "rademacher", "clients": 32, "local_steps": 2}
 
 
@@ -60,6 +61,7 @@ class Federation:
         progress: Whether a long set-up shows its progress; None means on a terminal.
         split: Whether each batch is drawn with halves, for a cure that compares them.
         half: The half that this run trains on, if it is split.
+        trained: Whether the objective is what another's `as_trained` has returned.
     """
 
     algorithm: Algorithm
@@ -78,6 +80,7 @@ class Federation:
     progress: bool | None
     split: bool = False
     half: Half = None
+    trained: bool = False
 
     @property
     def local_steps(self) -> int:
@@ -92,6 +95,8 @@ class Federation:
     @property
     def optimum(self) -> Optimum:
         """The root of the mean gradient, or the point that was given in its place."""
+        if self.given_optimum is None and self.objective.search_obstacle:
+            raise SettingError(self.objective.search_obstacle)
         self.check()
         return self.search()
 
@@ -103,6 +108,15 @@ class Federation:
     def with_optimum(self, optimum: Optimum) -> "Federation":
         """Return the federation with an optimum that was found for the same objective."""
         return dataclasses.replace(self, search=lambda: optimum)
+
+    def as_trained(self) -> "Federation":
+        """Return the federation on which runs of finite length are simulated."""
+        with blaming(self.objective, "as_trained"):
+            objective = self.objective.as_trained()
+        if objective is None:
+            return self
+        sampler = Sampler(self.noise, objective, self.local_steps, self.device)
+        return dataclasses.replace(self, objective=objective, sampler=sampler, trained=True)
 
     def on_half(self, half: Half) -> "Federation":
         """Return the run on one half of each batch, or on the whole, with draws that all share."""
@@ -123,8 +137,9 @@ class Federation:
         clients = self.clients if self.fixed_clients else min(self.clients, _FEW)
         self.require_memory(self.sampler, clients)
         x = self.first_x if self.given_optimum is None else self.given_optimum
-        check_objective(self.objective, x, min(clients, _FEW))
-        check_noise(self.sampler, x.repeat(clients, 1), self.draws_per_round)
+        if not self.trained:
+            check_objective(self.objective, x, min(clients, _FEW))
+        check_noise(self.sampler, x.repeat(clients, 1), self.draws_per_round, not self.trained)
         self.sampler.passed.add("purity")
 
     def require_memory(self, sampler: Sampler, clients: int) -> None:
@@ -132,6 +147,8 @@ class Federation:
         dim, batch = self.objective.dim, self.noise.size if isinstance(self.noise, RowNoise) else 0
         held = (_HELD_PER_COORDINATE + _HELD_PER_ROW * batch) * clients * dim
         held += _HELD_PER_INNOVATION * math.prod(sampler.shape(clients))
+        if self.trained:  # no derivative keeps the earlier steps
+            held = _HELD_IN_TRAINING * clients * dim // self.draws_per_round
         batches = f", batches of {batch:,} rows" if batch else ""
         predictable = not self.fixed_clients and clients > _FEW
         memory.require(

@@ -39,7 +39,7 @@ def trajectory(settings: SimulationSettings) -> Array:
         compiler = Compiler(read_compile(settings.compile))
         step_size = declared_step_size(settings.step_size, federation)
         step_size = step_size or stable_steady_state(*pose(federation, None)).problem.step_size
-        dynamics = cheapest(prepare(federation, step_size, start), start)
+        dynamics = cheapest(prepare(federation.as_trained(), step_size, start), start)
         profile = dynamics.profile
         size = chains * (
             8.0 * (rounds + 1) * len(start) + 160 * profile.cost.widest + 16 * profile.carried

@@ -167,6 +167,7 @@ def test_a_pass_costs_the_rows_and_a_batch_costs_the_batch():
     sizes = (1000, 30, 45, 210, 77)
     objective = FromModule(nn.Linear(5, 3), cross_entropy, classes(sizes=sizes))
     theta, rows = torch.zeros(6, 5, objective.dim).double(), objective.first_row.expand(6, 8, 5).mT
+    objective(theta[0])  # the first call makes the float64 copy, and checks it
     per_row = 2 * 2 * 5 * 3  # a product forward and one back
     with FlopCounterMode(display=False) as whole:
         objective(theta[0])
@@ -180,7 +181,7 @@ def test_a_pass_costs_the_rows_and_a_batch_costs_the_batch():
 @pytest.mark.parametrize("case", [network, recurrent, branching])
 def test_fedavg_follows_a_plain_training_loop(case):
     module, loss, data = case()
-    objective = FromModule(module, loss, data, DECAY)
+    objective = FromModule(module.double(), loss, data, DECAY)
     x = objective.initial_point
     settings = {"algorithm": "fedavg", "step_size": 0.1, "local_steps": 3, "compile": False}
     path = fedbias.trajectory(objective=objective, noise="none", start=x, rounds=2, **settings)
@@ -255,11 +256,6 @@ UNTRACKED = nn.BatchNorm1d(5, track_running_stats=False).eval()
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"module": nn.Sequential(nn.Dropout(), zeros())}, r"'0' \(Dropout\).*module.eval\(\)"),
-        ({"module": nn.BatchNorm1d(5)}, r"batch normalisation.*module.eval\(\)"),
-        ({"module": UNTRACKED}, "LayerNorm"),
-        ({"module": Calls(nn.functional.dropout)}, "two results for one batch"),
-        ({"module": Calls(lambda y: y - y.mean(0))}, "mixes the rows"),
         ({"module": zeros().requires_grad_(False)}, "no trainable parameters"),
         ({"module": nn.LazyLinear(3)}, "call it on a batch"),
         ({"module": nn.Linear(4, 3)}, r"rows have shape \(5,\), failed with RuntimeError"),
@@ -267,12 +263,13 @@ UNTRACKED = nn.BatchNorm1d(5, track_running_stats=False).eval()
         ({"module": torch.tanh}, "must be a torch.nn.Module"),
         ({"loss": nn.CrossEntropyLoss}, "loss must be a function"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"one number.*shape \(6,\)"),
-        ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "plain mean"),
-        ({"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}, "plain mean"),
-        ({"loss": nn.CrossEntropyLoss(ignore_index=1)}, "plain mean"),
         ({"data": [(X, Y), (X, Y[:4])]}, "client 1: 6 inputs and 4 targets"),
         ({"data": [(X, Y), (X[:0], Y[:0])]}, "no rows in client 1"),
         ({"data": [(X, Y), (X[:, :4], Y)]}, r"shape \(4,\) in client 1"),
+        ({"data": [((X, X[:2]), Y)]}, "client 0: 2 or 6 inputs and 6 targets"),
+        ({"data": [({"input": X}, Y), ({"x": X}, Y)]}, r"{'x': \(5,\)} in client 1"),
+        ({"data": [({}, Y)]}, "pair.*for each client"),
+        ({"data": [TensorDataset(X, X, Y)]}, r"several inputs go into a tuple"),
         ({"data": [(X, Y + 1)]}, "out of bounds"),
         ({"data": [(X.log(), Y)]}, "inputs of client 0 hold NaN"),
         ({"data": [(X, list("abcabc"))]}, "targets of client 0 must be one array of numbers"),
@@ -287,6 +284,33 @@ def test_bad_input_is_named(change, words):
     arguments = {"module": zeros(), "loss": cross_entropy, "data": [(X, Y)]} | change
     with pytest.raises(fedbias.FedbiasError, match=words):
         FromModule(**arguments)
+
+
+RELU = nn.Sequential(nn.Linear(5, 200), nn.ReLU(), nn.Linear(200, 3))
+HUGE = nn.Sequential(nn.Linear(5, 3), nn.Unflatten(1, (1, 3)), nn.Upsample(2**15), nn.Flatten())
+
+
+@pytest.mark.parametrize("verb", [fedbias.run, fedbias.predict, fedbias.debias])
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"module": nn.Sequential(nn.Dropout(), zeros())}, r"'0' \(Dropout\).*module.eval\(\)"),
+        ({"module": nn.BatchNorm1d(5)}, r"batch normalisation.*module.eval\(\)"),
+        ({"module": UNTRACKED}, "LayerNorm"),
+        ({"module": Calls(nn.functional.dropout)}, "draws random numbers"),
+        ({"module": Calls(lambda y: y - y.mean(0))}, "mixes the rows"),
+        ({"module": RELU}, "kinks.*optimum="),
+        ({"module": HUGE, "data": [(X.repeat(200, 1), Y.repeat(200))]}, "thousands of passes"),
+        ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "plain mean"),
+        ({"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}, "plain mean"),
+        ({"loss": nn.CrossEntropyLoss(ignore_index=1)}, "plain mean"),
+    ],
+)
+def test_a_stationary_verb_names_the_verb_that_takes_the_model(verb, change, words):
+    objective = FromModule(**{"module": zeros(), "loss": cross_entropy, "data": [(X, Y)]} | change)
+    with pytest.raises(fedbias.SettingError, match=rf"{words}.*fedbias\.forecast"):
+        verb(objective=objective, step_size=0.1)
+    assert not objective.unique_optimum
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")

@@ -360,8 +360,9 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_a_copy_cannot_follow_is_refused_with_its_cause(name):
     case, words = REFUSED[name]
-    with pytest.raises(fedbias.FedbiasError, match=words):
-        FromModule(*build(case), rows())
+    with pytest.raises(fedbias.FedbiasError, match=words):  # noqa: PT012
+        objective = FromModule(*build(case), rows())
+        objective(objective.initial_point.expand(2, -1))  # float64 is checked when it is needed
 
 
 @pytest.mark.parametrize(
@@ -406,7 +407,7 @@ def global_loss(outputs, targets):
 
 def test_a_loss_that_loses_its_module_in_pickling_is_refused():
     sent = pickle.loads(pickle.dumps(FromModule(GLOBAL, global_loss, rows())))
-    with pytest.raises(fedbias.PluginError, match="global variable"):
+    with pytest.raises(fedbias.FedbiasError, match="global variable"):
         sent(torch.ones(2, sent.dim).double())
 
 

@@ -50,7 +50,9 @@ def test_every_kind_of_minibatch_moves_a_module_as_it_moves_the_same_regression(
     inputs, targets = (torch.cat(part).numpy() for part in zip(*data, strict=True))
     columns = {"target": targets[:, 0], "client": np.repeat(range(5), SIZES)}
     objectives = (
-        FromModule(nn.Linear(2, 1, bias=False), binary_cross_entropy_with_logits, data, 0.1),
+        FromModule(
+            nn.Linear(2, 1, bias=False).double(), binary_cross_entropy_with_logits, data, 0.1
+        ),
         Logistic(inputs, **columns, l2=0.1, intercept=False, standardize=False),
     )
     usual = {"step_size": 0.3, "local_steps": 4, "chains": 3, "rounds": 2, "compile": False}

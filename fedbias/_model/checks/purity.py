@@ -51,8 +51,8 @@ def check_objective(objective: Objective, x: Tensor, clients: int) -> None:
         raise PluginError(f"{name}'s clients differ, so it must declare how many there are.")
 
 
-def check_noise(sampler: Sampler, theta: Tensor, steps: int) -> None:
-    """Check a round's draws, and one step's gradients at `theta`."""
+def check_noise(sampler: Sampler, theta: Tensor, steps: int, gradients: bool = True) -> None:
+    """Check a round's draws, and with `gradients` also one step's gradients at `theta`."""
     noise, name, shape = sampler.noise, sampler.name, (1, steps, *sampler.shape(len(theta)))
     with blaming(noise, "sample"):
         draws, again = (
@@ -67,6 +67,8 @@ def check_noise(sampler: Sampler, theta: Tensor, steps: int) -> None:
         raise PluginError(
             f"{name}.sample must draw its random numbers from the stream it is given."
         )
+    if not gradients:
+        return
     innovations = theta.new_zeros(shape)
     with blaming(noise, "accumulate"):
         sampler.accumulate(innovations, draws[None])

@@ -23,7 +23,7 @@ from .cost import count_cost
 from .dynamics import MEMORY, SHIFT, TOTAL, Dynamics, Gradient, Selection
 from .events import Masks
 from .inputs import GRADIENTS, PARTICIPANTS, Inputs, at
-from .preflight import try_round
+from .preflight import stand_in, try_round
 
 CLIENTS = "clients"  # the input that lists the drawn clients; `PARTICIPANTS` then counts each slot
 
@@ -45,7 +45,7 @@ class Cohort(Dynamics):
         self._law, self._masked = masked.participants, masked
         declared = masked.federation.algorithm.client_entries or ()
         self._entries = (*declared, *[MEMORY] * (masked.first_memory is not None))
-        self.inputs = {name: masked.inputs[name] for name in (GRADIENTS, PARTICIPANTS)}
+        self.inputs = {k: law for k, law in masked.inputs.items() if k not in masked.own_inputs}
         few = self.selected(self.init(x), at(self.probe(Probe.COHORT, 1), 0))
         self.inputs = self.inputs | try_round(*few[:3], few.inputs).laws
 
@@ -161,7 +161,7 @@ class Cohort(Dynamics):
             CLIENTS: clients,
         } | {
             name: self.inputs[name].draw(stream, leading)
-            for name, stream in zip(self.own_inputs, own, strict=True)
+            for name, stream in zip(list(self.inputs)[2:], own, strict=True)
         }
 
 
@@ -199,7 +199,10 @@ def _suits(dynamics: Dynamics) -> bool:
     algorithm, clients = federation.algorithm, federation.clients
     if law is None or algorithm.client_entries is None or algorithm.clients is not None:
         return False
-    if clients < max(_FEWEST_CLIENTS, _CLIENTS_PER_SLOT * (law.slots + 1)):
+    fewest = max(_FEWEST_CLIENTS, _CLIENTS_PER_SLOT * (law.slots + 1))
+    if federation.trained and dynamics.vmap_obstacle:  # each client is a call of its own
+        fewest = law.slots + 2
+    if clients < fewest:
         return False
     if not declares(algorithm, "client_entries", "forward", "init"):
         return False
@@ -216,7 +219,7 @@ def _exact_round(dynamics: Dynamics, state: State, inputs: Inputs) -> State:
     def exact(real: Gradient, theta: Tensor, draw: Tensor, step: Step) -> Tensor:
         return dynamics.federation.objective(theta)  # type: ignore[no-any-return]
 
-    return dynamics.advance(state, inputs, exact, drawn=True)
+    return dynamics.advance(state, inputs, stand_in(dynamics) or exact, drawn=True)
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:

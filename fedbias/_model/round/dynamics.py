@@ -1,8 +1,9 @@
 """One round of one chain, z' = Φ(z, ε), assembled from the three plugins."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,15 @@ from fedbias._base.random import stream
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.calls import declares
 from fedbias._contracts.round import Round, Step, unrolled
+from fedbias._contracts.row_noise import RowNoise
 from fedbias._model.checks.moments import NoiseCheck
 from fedbias._model.federation import Federation
 from fedbias._model.sampler import Half
 
 from .cost import Profile
 from .draws import Loop as Loop, Replay, Trial
-from .events import Event
-from .inputs import GRADIENTS, PARTICIPANTS, GradientNoise, Input, Inputs, Small
+from .events import Event, Uniform
+from .inputs import GRADIENTS, PARTICIPANTS, SEEDS, GradientNoise, Input, Inputs, Small
 from .participants import participants_of
 
 MEMORY = "noise.memory"  # the state entry that holds a noise model's memory
@@ -82,11 +84,16 @@ class Dynamics:
         self.inputs: dict[str, Input] = {GRADIENTS: gradients}
         if self.participants is not None:
             self.inputs[PARTICIPANTS] = self.participants
+        if federation.trained and federation.objective.draws_random_numbers:
+            self.inputs[SEEDS] = Uniform((self.draws_per_round,), self.device)
+        # Other noise models may hold float64 numbers that must meet theta.
+        narrow = federation.trained and isinstance(federation.noise, RowNoise)
+        self._step_dtype = federation.objective.compute_dtype if narrow else torch.float64
 
     @property
     def own_inputs(self) -> list[str]:
         """The names of the inputs that the algorithm draws itself."""
-        return [name for name in self.inputs if name not in (GRADIENTS, PARTICIPANTS)]
+        return [name for name in self.inputs if name not in (GRADIENTS, PARTICIPANTS, SEEDS)]
 
     @property
     def small(self) -> dict[str, Small]:
@@ -252,7 +259,8 @@ class Dynamics:
             else:
                 row = rows()[step]
             real = functools.partial(source, half=half)
-            return real(theta, row) if oracle is None else oracle(real, theta, row, step)
+            with _seeded(inputs[SEEDS][step]) if SEEDS in inputs else contextlib.nullcontext():
+                return real(theta, row) if oracle is None else oracle(real, theta, row, step)
 
         draws = trial or Replay(type(federation.algorithm).__name__, inputs, self.own_inputs)
         round_ = Round(
@@ -266,6 +274,7 @@ class Dynamics:
             gradient,
             draws.counting(loop),
             draws,
+            self._step_dtype,
         )
         own = {key: value for key, value in state.items() if key != MEMORY}
         result: State = federation.algorithm(own, round_)
@@ -278,7 +287,7 @@ class Dynamics:
     def map(self, function: Callable[..., Any], *axes: int | None) -> Callable[..., Any]:
         """Map `function` over the first axis of the arguments whose entry in `axes` is 0."""
         if not self.vmap_obstacle:
-            return torch.vmap(function, axes)
+            return torch.vmap(function, axes, 0, "different" if SEEDS in self.inputs else "error")
 
         def looped(*args: Any) -> Any:
             first = args[axes.index(0)]
@@ -319,6 +328,21 @@ class Dynamics:
                 moved = torch.where(active.reshape(-1, *[1] * (moved.ndim - 1)), moved, held)
             values.append(held := moved)
         return torch.stack(values)
+
+
+@contextlib.contextmanager
+def _seeded(uniform: Tensor) -> Iterator[None]:
+    """Seed torch's generator for a while. Chains that are mapped draw from the first one's seed."""
+    device = uniform.device
+    generator = torch.default_generator
+    if device.type != "cpu":
+        generator = torch.get_device_module(device).default_generators[device.index]
+    before = generator.get_state()
+    generator.manual_seed(int(torch.func.debug_unwrap(uniform).flatten()[0].item() * 2**53))
+    try:
+        yield
+    finally:
+        generator.set_state(before)
 
 
 def _row(value: Tensor | State, index: int) -> Tensor | State:

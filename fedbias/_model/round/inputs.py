@@ -18,6 +18,7 @@ Inputs = dict[str, Tensor]
 
 GRADIENTS = "gradients"  # the small input that the noise model turns into noisy gradients
 PARTICIPANTS = "participants"  # the event that says how often each client is drawn
+SEEDS = "seeds"  # the event that seeds each step's gradients, if the objective draws numbers itself
 
 
 class Input(abc.ABC):

@@ -11,7 +11,7 @@ from fedbias._model.federation import Federation
 
 from .cost import Profile, count_cost
 from .draws import Trial
-from .dynamics import Dynamics
+from .dynamics import Dynamics, Oracle
 from .inputs import Inputs, at
 
 _EVENT_COPIES = 3  # arrays of an event's size that drawing it takes
@@ -29,23 +29,36 @@ def prepare(federation: Federation, step_size: float, x: Tensor) -> Dynamics:
             dynamics = Dynamics(federation, step_size, halves=True)
         dynamics.inputs |= trial.laws
         state, drawn = dynamics.init(x), dynamics.probe(Probe.TRIAL, 1)
-        inputs, smooth = at(drawn, 0), at(dynamics.innovations(drawn), 0)
-        check_round(algorithm, lambda given: dynamics.simulate(given, inputs), state)
+        inputs, oracle = at(drawn, 0), stand_in(dynamics)
+        check_round(algorithm, lambda given: dynamics.simulate(given, inputs, oracle=oracle), state)
         dynamics.vmap_obstacle = _vmap_obstacle(dynamics, state, drawn)
         batched = not dynamics.vmap_obstacle
+        cost = smooth_cost = count_cost(lambda: dynamics.simulate(state, inputs), batched)
+        if not federation.trained:  # which is never differentiated
+            smooth = at(dynamics.innovations(drawn), 0)
+            smooth_cost = count_cost(lambda: dynamics.advance(state, smooth), batched)
         dynamics.profile = Profile(
-            count_cost(lambda: dynamics.simulate(state, inputs), batched),
-            count_cost(lambda: dynamics.advance(state, smooth), batched),
+            cost,
+            smooth_cost,
             *_work_of_clients(dynamics, trial),
             sum(
                 v.nbytes * (_EVENT_COPIES if k in dynamics.events else 1) for k, v in drawn.items()
             ),
         )
-    theta = x.expand(federation.clients, -1)
-    gradients = federation.sampler.smooth(theta, x.new_ones(federation.sampler.shape(len(theta))))
-    move = step_size * federation.local_steps * float(gradients.nan_to_num(0, 0, 0).abs().max())
-    dynamics.scale = max(1.0, float(x.abs().max()), move)
+    dynamics.scale = max(1.0, float(x.abs().max()))
+    if not federation.trained:  # for which a pass over all rows is dear, and parameters are small
+        theta, sampler = x.expand(federation.clients, -1), federation.sampler
+        gradients = sampler.smooth(theta, x.new_ones(sampler.shape(len(theta))))
+        move = step_size * federation.local_steps * float(gradients.nan_to_num(0, 0, 0).abs().max())
+        dynamics.scale = max(dynamics.scale, move)
     return dynamics
+
+
+def stand_in(dynamics: Dynamics) -> Oracle | None:
+    """Return cheap and exact gradients to try an algorithm with, if the real ones are neither."""
+    if not dynamics.federation.trained:
+        return None
+    return lambda real, theta, noise, step: theta.cos()
 
 
 def try_round(dynamics: Dynamics, state: State, inputs: Inputs, others: Inputs) -> Trial:
@@ -55,10 +68,10 @@ def try_round(dynamics: Dynamics, state: State, inputs: Inputs, others: Inputs) 
         Trial(type(algorithm).__name__, dynamics.device, lambda law: law.draw(stream, ()))
         for _ in range(2)
     )
-    moved = dynamics.simulate(cloned(state), inputs, trial=first)
+    moved = dynamics.simulate(cloned(state), inputs, trial=first, oracle=stand_in(dynamics))
     check_entries(algorithm, moved, state)
     if first.laws:
-        dynamics.simulate(moved, others, trial=second)
+        dynamics.simulate(moved, others, trial=second, oracle=stand_in(dynamics))
         first.merge(second)
     return first
 
@@ -71,7 +84,9 @@ def _tried(dynamics: Dynamics, state: State) -> Trial:
 def _vmap_obstacle(dynamics: Dynamics, state: State, drawn: Inputs) -> str:
     """Return torch's reason why chains must run one by one, or "". The round itself is sound."""
     try:
-        torch.vmap(dynamics.simulate)({key: value[None] for key, value in state.items()}, drawn)
+        dynamics.map(dynamics.simulate, 0, 0)(
+            {key: value[None] for key, value in state.items()}, drawn
+        )
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:  # NumPy, or a branch on a value
