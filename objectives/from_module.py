@@ -1,5 +1,6 @@
 """An objective given by a torch module, a loss and the clients' examples."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping
@@ -139,6 +140,21 @@ class FromModule(RowObjective):
     def as_trained(self) -> Objective:
         """Return the objective in the module's own precision, with the loss of each batch."""
         return AsTrained(self, self._given.model, self._given.data, self.weight_decay)
+
+    def for_evaluation(self, x: Tensor) -> torch.nn.Module:
+        """Return a module that holds `x`, in eval mode. It shares the objective's frozen weights.
+
+        Running statistics are gathered anew from all clients' rows, as `update_bn` of
+        `torch.optim.swa_utils` does for averaged weights.
+        """
+        return self._given.model.to(self.sizes.device).holding(x, self._given.data)
+
+    def dealt(self, order: Tensor) -> RowObjective:
+        """Return a copy in which row k holds the data of row `order[k]`."""
+        other, data = copy.copy(self), [part[order.cpu()] for part in self._given.data]
+        given = self._given._replace(data=data)
+        vars(other).update(_given=given, _buffers=dict(self._buffers), _modules={})
+        return other
 
     def options(self) -> dict[str, object]:
         """Describe the model and the data's size."""

@@ -169,6 +169,9 @@ class Sampler:
 
     def is_silent(self) -> bool:
         """Say whether the gradients are the same for unlike innovations."""
+        noise = self.noise
+        if isinstance(noise, RowNoise) and not overrides(noise, RowNoise, "forward"):
+            return not noise.variance(noise.table(self.objective).sizes.double()).any()
         return torch.equal(*self.responses((1, 0), (0, 1)))
 
     def _selects_alike(self, clients: int) -> bool:

@@ -89,5 +89,5 @@ def _correction(settings: ForecastSettings, federation: Federation) -> Correctio
         raise SettingError("ratio must not be 1, which would repeat the step size.")
     # Without noise the halves are the whole, so a list of choices may pair it with the jackknife.
     return Correction(
-        Cure(orders, method == JACKKNIFE and not federation.sampler.is_silent()), ratio
+        Cure(orders, method == JACKKNIFE and not federation.as_trained().sampler.is_silent()), ratio
     )

@@ -42,7 +42,8 @@ class Runs:
     """
 
     def __init__(self, problem: Problem, correction: Correction) -> None:
-        self.problem, self.cure, federation = problem, correction.cure, problem.federation
+        self.problem, self.cure = problem, correction.cure
+        federation = problem.federation.as_trained()
         self.start, self._weights = federation.first_x, self.cure.weights(correction.ratio).tolist()
         masked = [
             prepare(
