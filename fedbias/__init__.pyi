@@ -50,6 +50,7 @@ from ._results.audit import Audit as Audit
 from ._results.checkpoint import Checkpoint as Checkpoint
 from ._results.debiased import Debiased as Debiased
 from ._results.expansion import Expansion as Expansion, Term as Term
+from ._results.explanation import Explanation as Explanation
 from ._results.forecast import Forecast as Forecast
 from ._results.intercept import InterceptFit as InterceptFit
 from ._results.prediction import Prediction as Prediction
@@ -62,6 +63,7 @@ from ._verbs.audit.audit import audit as audit
 from ._verbs.check.check import check as check
 from ._verbs.debias.debias import debias as debias
 from ._verbs.describe import describe as describe
+from ._verbs.forecast.explain import explain as explain
 from ._verbs.forecast.forecast import forecast as forecast
 from ._verbs.forecast.tune import tune as tune
 from ._verbs.measure.run import run as run

@@ -129,6 +129,17 @@ class TableModel(RowObjective):
         vars(light)["_selected"] = True
         return light
 
+    def dealt(self, order: Tensor) -> RowObjective:
+        """Return a copy in which row k holds the data of row `order[k]`."""
+        places = torch.arange(len(order), device=order.device) + self._padding[self.owner, 0]
+        other, moved = copy.copy(self), {}
+        for name in ("_features", "_target", "_offset"):
+            if (blocks := getattr(self, name)) is not None and blocks.ndim:
+                rows = blocks.flatten(0, 1)
+                moved[name] = rows.index_copy(0, places, rows[places[order]]).reshape(blocks.shape)
+        vars(other)["_buffers"] = self._buffers | moved
+        return other
+
     def _gradient(self, theta: Tensor, place_weights: Tensor) -> Tensor:
         """Return the gradients under weights that are shaped like `_used`."""
         raise NotImplementedError

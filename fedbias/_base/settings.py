@@ -38,6 +38,8 @@ _HINTS = {
     "epochs": "; use local_steps=fedbias.Epochs(passes)",
     "availability": "; use participation=fedbias.Availability(chances)",
     "data": "; a table goes into an objective, such as fedbias.objectives.Logistic(data, ...)",
+    "schedule": ": a step size that changes has no stationary bias; use fedbias.forecast",
+    "evaluate": "; fedbias.forecast, tune and explain score a run with it",
     "lr": "; the clients' learning rate is step_size",
     "learning_rate": "; the clients' learning rate is step_size",
     "step_size": ", since its result holds for every small one",
@@ -92,7 +94,7 @@ class Epochs:
 
 
 def setting(default: Any, form: str, meaning: str) -> Any:
-    """Declare a setting. `form` says how the command line reads it."""
+    """Declare a setting. `form` says how the command line reads it, which it cannot a "python"."""
     return field(default=default, metadata={"form": form, "help": meaning})
 
 
@@ -208,8 +210,20 @@ class DebiasSettings(RunSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForecastSettings(SimulationSettings):
-    """One run of finite length."""
+class TrajectorySettings(SimulationSettings):
+    """Runs of finite length, whose step size may change."""
+
+    schedule: str | Callable[[float], float] = setting(
+        "constant",
+        "text",
+        "The factor on step_size in round t of R: 'constant', 'linear', 'cosine' or 'wsd'; in "
+        "Python also a function of t / R.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FiniteRunSettings(TrajectorySettings):
+    """One run of finite length, and how it is judged."""
 
     chains: int | None = setting(None, "number", "Runs to simulate; by default up to 4,096.")
     rounds: int | None = setting(None, "number", "The length of the run.")
@@ -221,10 +235,30 @@ class ForecastSettings(SimulationSettings):
         None, "numbers", "The powers of γ to cancel by extrapolation; 1 for 'richardson'."
     )
     ratio: float = setting(2.0, "number", "The ratio of one level's step size to the last's.")
-    parts: bool = setting(True, "flag", "Measure the stationary bias too, to split the error.")
+    evaluate: Callable[[Any], Any] | None = setting(
+        None, "python", "Maps a run's estimate, a module or else the vector x, to a dict of scores."
+    )
     progress: bool | None = setting(
         None, "flag", "Show a progress bar; by default on a terminal, for long runs."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastSettings(FiniteRunSettings):
+    """A forecast."""
+
+    parts: bool = setting(True, "flag", "Measure the stationary bias too, to split the error.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainSettings(FiniteRunSettings):
+    """A run, and its repetitions with one thing changed."""
+
+    chains: int | None = setting(None, "number", "Runs for each row; by default up to 1,024.")
+    metric: str | None = setting(
+        None, "python", "The score of evaluate to compare by: by default its only one, or 'loss'."
+    )
+    maximize: bool = setting(False, "python", "Whether more of that score is better.")
 
 
 def check_names(verb: str, given: Iterable[str], known: Sequence[str]) -> None:

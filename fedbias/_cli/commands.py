@@ -14,6 +14,7 @@ from fedbias._base.errors import Interrupted, SettingError
 from fedbias._base.settings import (
     DebiasSettings,
     ExpandSettings,
+    ExplainSettings,
     ForecastSettings,
     PredictSettings,
     RunSettings,
@@ -128,11 +129,13 @@ def _tune(values: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     goal: dict[str, Any] = {
         name: extra[name] for name in ("target_rmse", "target_se") if name in extra
     }
-    if len(goal) > 1 or not (goal or "rounds" in values):
-        raise SettingError("Give --rounds as a budget, or one of --target-rmse and --target-se.")
+    if len(goal) > 1 or not (goal or "rounds" in values or "rows" in extra):
+        raise SettingError(
+            "Give --rounds or --rows as a budget, or one of --target-rmse and --target-se."
+        )
     if "target_rmse" in goal:
         goal = {"target": validate.positive("--target-rmse", goal["target_rmse"])}
-    return goal | {"choices": extra.get("choices")}
+    return goal | {name: extra.get(name) for name in ("choices", "rows")}
 
 
 _verb("run", "Measure the bias by simulation.", RunSettings, o.FIGURE)
@@ -147,6 +150,7 @@ _verb(
     _sweep,
 )
 _verb("forecast", "Find the error of one run of --rounds.", ForecastSettings, o.FIGURE)
+_verb("explain", "Say what costs a run of --rounds most.", ExplainSettings, o.FIGURE)
 _verb(
     "tune",
     "Find the best settings for --rounds, or for a target error: --local-steps 1,4 are choices.",

@@ -37,7 +37,9 @@ def of_settings(settings: Any) -> list[Option]:
         options.append(
             Option(item.name, item.metadata["form"], item.metadata["help"] + usual, "Settings")
         )
-    return options
+    options = [option for option in options if option.form != "python"]
+    # A verb that takes no schedule says why, if its command lets one through.
+    return options + [Option("schedule", "text", "", "")] * (not hasattr(settings, "schedule"))
 
 
 def _panel(panel: str, *rows: tuple[str, str, str]) -> list[Option]:
@@ -126,6 +128,7 @@ DESCRIBE = _panel(
 TUNE = _MANY + _panel(
     "Settings",
     ("choices", "text", "'usual' compares FedAvg and SCAFFOLD, local steps, batches and cures."),
+    ("rows", "number", "A budget of rows read, in place of --rounds."),
     ("target_rmse", "number", "Find the fewest rounds to this rmse."),
     ("target_se", "number", "The same, in SEs of a table's worst coefficient."),
 )
@@ -152,7 +155,12 @@ def _parameter(option: Option) -> inspect.Parameter:
         kind, metavar = bool | None, " "  # the default, <bool>, suggests a value
         flag += f"/--no-{flag[2:]}" if option.form == "flag" else ""
     info = typer.Option(
-        flag, help=option.meaning, metavar=metavar, rich_help_panel=option.panel, show_default=False
+        flag,
+        help=option.meaning,
+        metavar=metavar,
+        rich_help_panel=option.panel,
+        show_default=False,
+        hidden=not option.meaning,
     )
     annotation = Annotated[kind, info]
     return inspect.Parameter(

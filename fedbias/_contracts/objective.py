@@ -89,7 +89,8 @@ class Objective(Plugin):
         initial_point: (dim,). Where the search for the optimum begins, if not at the origin.
             It is a plain attribute, not a buffer.
         unique_optimum: Whether descent ends at one point wherever it begins, as on a convex loss.
-            The search may then take longer steps, and its result is not called local.
+            The search may then take longer steps, and its result is not called local. Without it,
+            a forecast that has `evaluate` seeks no optimum.
         parameter_shapes: A (name, shape) for each run of coordinates that belong together, or None.
         search_obstacle: Why no optimum should be sought, with the way out; or "".
         compute_dtype: Of what `as_trained` returns: the dtype in which plain local steps are taken.
@@ -188,6 +189,10 @@ class Objective(Plugin):
         """Optionally describe the statistical fit whose coefficients are `optimum`."""
         return None
 
+    def for_evaluation(self, x: Tensor) -> Any:
+        """Return what `evaluate` receives for one run's estimate, (dim,): by default an array."""
+        return x.cpu().numpy()
+
     def options(self) -> dict[str, object]:
         """Leave out the number of clients, which results state anyway."""
         return {name: value for name, value in super().options().items() if name != "clients"}
@@ -258,6 +263,10 @@ class RowObjective(Objective):
     def site_rows(self) -> Tensor:
         """(clients,). The rows that each client really has: more than `sizes` for a sample."""
         return self.sizes
+
+    def dealt(self, order: Tensor) -> "RowObjective | None":
+        """Optionally return a copy whose row k holds the data of row `order[k]`, for `explain`."""
+        return None
 
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients, (clients, dim), with the mean taken over `rows`, (clients, B)."""

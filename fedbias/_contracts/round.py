@@ -39,7 +39,7 @@ class Round:
 
     Attributes:
         step_size: γ. It is a 0-d tensor while the round is being compiled, so that one
-            compilation serves every step size.
+            compilation serves every step size, and under a schedule, whose factor it includes.
         local_steps: H, the largest number of local steps of any client.
         weights: (clients, 1). Each client's weight in the objective; they sum to 1.
         present: (clients, 1), boolean. Whether the client takes part in this round.

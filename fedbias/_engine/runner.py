@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class Chains:
     limit: float
 
     @classmethod
-    def of(cls, stepper: Stepper, first: State, count: int) -> "Chains":
+    def of(cls, stepper: Stepper, first: State, count: int) -> Self:
         """Return `count` chains that begin at `first`, which has a row for each copy."""
         dynamics = stepper.dynamics
         state = {k: v[:, None].expand(-1, count, *v.shape[1:]).clone() for k, v in first.items()}
@@ -64,7 +64,7 @@ class Chains:
         return cls(stepper, dynamics.carried(state), _RUNAWAY * scale)
 
     @classmethod
-    def at(cls, stepper: Stepper, x: Tensor, count: int) -> "Chains":
+    def at(cls, stepper: Stepper, x: Tensor, count: int) -> Self:
         """Return `count` chains that begin at `x`."""
         return cls.of(stepper, {k: v[None] for k, v in stepper.dynamics.init(x).items()}, count)
 

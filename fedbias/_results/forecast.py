@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from fedbias._base.formatting import estimate
+from fedbias._base.formatting import estimate, with_error
 from fedbias._base.storage.record import Record
 from fedbias._base.validate import Array
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 START, BIAS, SPREAD = "what is left of the start", "stationary bias", "spread between runs"
+RMSE, WORST_SE = "rmse", "worst_se"
 RESOLVED = 3  # standard errors, from which on a part is told from zero
 _ROUNDING = 1.005  # a ratio of two numbers that print alike
 _SCORES = tuple(n + end for n in ("rmse", "worst_se", "excess_loss") for end in ("", "_stderr"))
@@ -41,19 +42,22 @@ class Curve(Record):
     worst_se_stderr: Array
     excess_loss: Array
     excess_loss_stderr: Array
+    diverged: tuple[int, ...] = ()
+    scores: dict[str, Array] = field(default_factory=dict)  # (lengths, 2): mean, standard error
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Forecast(Biased):
     """The error of one run's estimate, the mean of its last iterates. Vectors have shape (dim,).
 
-    rmse² = |bias|² + |std|², and bias = transient + stationary_bias.
+    rmse² = |bias|² + |std|², and bias = transient + stationary_bias. If the forecast has scores and
+    no optimum, all that needs one is None.
 
     Attributes:
         bias: The estimate's mean over runs, minus the optimum.
         bias_stderr: Its standard error.
         std: The estimate's standard deviation between runs.
-        stationary_bias: The bias of an endless run; NaN if it was not found, as `message` says.
+        stationary_bias: The bias of an endless run; NaN under a schedule, or if it was not found.
         stationary_stderr: Its standard error.
         models: The models that the run trains side by side; more than one under a cure.
         gradients: The client gradients that the run takes.
@@ -62,10 +66,12 @@ class Forecast(Biased):
         message: What else to know of these numbers, if anything.
     """
 
-    bias_stderr: Array
+    bias: Array | None  # type: ignore[assignment]
+    optimum: Array | None  # type: ignore[assignment]
+    bias_stderr: Array | None
     std: Array
-    stationary_bias: Array
-    stationary_stderr: Array
+    stationary_bias: Array | None
+    stationary_stderr: Array | None
     _points: Curve
     models: int
     gradients: float
@@ -74,7 +80,7 @@ class Forecast(Biased):
     message: str
     _original: "Forecast | None"  # for a table, the same in its own units
 
-    _DERIVED = ("rounds", "tail", *_SCORES, "transient")
+    _DERIVED = ("rounds", "tail", *_SCORES, "transient", "metrics", "metrics_stderr", "diverged")
     _TOTALS = ("rmse", "rmse_stderr", "curve")
 
     @property
@@ -88,18 +94,35 @@ class Forecast(Biased):
         return self._points.tail[-1]
 
     @property
-    def rmse(self) -> float:
+    def metrics(self) -> dict[str, float]:
+        """Each score of `evaluate`: its mean over runs."""
+        return {name: float(values[-1, 0]) for name, values in self._points.scores.items()}
+
+    @property
+    def metrics_stderr(self) -> dict[str, float]:
+        """The standard errors of `metrics`."""
+        return {name: float(values[-1, 1]) for name, values in self._points.scores.items()}
+
+    @property
+    def diverged(self) -> int:
+        """How many of the `chains` runs blew up. They are in none of the other numbers."""
+        return sum(self._points.diverged[-1:])
+
+    @property
+    def rmse(self) -> float | None:
         """The root of the mean, over runs, of the squared distance from the optimum."""
-        return float(self._points.rmse[-1])
+        return _known(self._points.rmse)
 
     @property
-    def rmse_stderr(self) -> float:
+    def rmse_stderr(self) -> float | None:
         """The standard error of `rmse`."""
-        return float(self._points.rmse_stderr[-1])
+        return _known(self._points.rmse_stderr)
 
     @property
-    def transient(self) -> Array:
+    def transient(self) -> Array | None:
         """What is left of the start: `bias - stationary_bias`."""
+        if self.bias is None or self.stationary_bias is None:
+            return None
         return self.bias - self.stationary_bias
 
     @property
@@ -128,7 +151,7 @@ class Forecast(Biased):
     def _parts(self) -> dict[str, tuple[float, float]]:
         """Return the norm of each part of the error, and the norm of its standard errors."""
         points, lasting = self._points, (self.stationary_bias, self.stationary_stderr)
-        size, doubt = (float(np.linalg.norm(vector)) for vector in lasting)
+        size, doubt = (math.nan if v is None else float(np.linalg.norm(v)) for v in lasting)
         return {
             START: (float(points.transient[-1]), float(points.transient_stderr[-1])),
             BIAS: (size, doubt),
@@ -139,26 +162,44 @@ class Forecast(Biased):
     def curve(self) -> "pd.DataFrame":
         """Return one row for each of up to 48 shorter runs, this one last, with vectors as norms.
 
-        Each averages the same share of its rounds as this one, and at least its last iterate.
+        Each averages the same share of its rounds as this one, and at least its last iterate. Under
+        a schedule they are this run, stopped early. With `evaluate` there are 10 rows, and each
+        score has a column and a "_stderr" one, which replace any others of those names.
         """
+        frame = self._distances()
+        for name, values in self._points.scores.items():
+            frame[name], frame[f"{name}_stderr"] = values.T
+        return frame
+
+    def _distances(self) -> "pd.DataFrame":
+        """Return the curve without the scores."""
         import pandas as pd
 
-        frame = pd.DataFrame({name: np.asarray(v) for name, v in vars(self._points).items()})
+        points = self._points
+        frame = pd.DataFrame(
+            {k: v for k, v in vars(points).items() if k not in ("scores", "diverged")}
+        )
         after = list(frame.columns).index("transient_stderr") + 1
         frame.insert(after, "stationary_bias", self._parts()[BIAS][0])
         frame.insert(after + 1, "stationary_stderr", self._parts()[BIAS][1])
+        frame["rows"] = (self.rows or math.nan) * (frame.rounds / self.rounds)
+        frame["diverged"] = points.diverged or 0
         return frame
 
     def _values(self) -> dict[str, Any]:
         return super()._values() | {"curve": self._points}
 
     def _frame(self) -> dict[str, Any]:
+        if self.bias is None:
+            means, errors = self.metrics, self.metrics_stderr
+            return {"score": [*means], "mean": [*means.values()], "stderr": [*errors.values()]}
         names = ("bias", "bias_stderr", "std", "transient", "stationary_bias", "stationary_stderr")
         columns = {"coordinate": self.coordinates, "rmse": self._rmses}
         return columns | {k: getattr(self, k) for k in (*names, "optimum")} | self._against_fit()
 
     @property
     def _rmses(self) -> Array:
+        assert self.bias is not None
         return np.asarray(np.hypot(self.bias, self.std))
 
     def _converted(self, matrix: Array) -> Self:
@@ -171,11 +212,15 @@ class Forecast(Biased):
         if self.fit is not None and self.worst_se is not None:
             yield from self.in_units(ORIGINAL)._verdict()
         yield Note(self._estimate())
-        yield self._unconverted._totals()
-        if self.fit is not None or len(self.bias) > 1:
+        if self.metrics:
+            cells = map(with_error, self.metrics.values(), self.metrics_stderr.values())
+            yield Table({"Score": [*self.metrics], self._source: [*cells]})
+        if self.bias is not None:
+            yield self._unconverted._totals()
+        if self.bias is not None and (self.fit is not None or len(self.bias) > 1):
             yield self._by_coordinate(self._columns(), by=self._rmses)
         yield Note(self._units_note())
-        yield Note(self.message)
+        yield Note(self.message, warning=self.diverged > 0)
         yield from rows_report(self.fit)
 
     def _verdict(self) -> Iterator[Block]:
@@ -200,16 +245,27 @@ class Forecast(Biased):
         if "orders" in self.settings:
             cure.append(f"extrapolation of orders {tuple(self.settings['orders'])}")
         cured = f", from {cure[0]} with {' and '.join(cure[1:])}" if cure else ""
+        if "schedule" in self.settings:
+            cured += f", under the schedule {self.settings['schedule']}"
         read = "" if self.rows is None else f", {self.rows:,.0f} rows"
         return (
             f"After {self.rounds:,} round{'s' * (self.rounds > 1)} ({self.gradients:,.0f} "
             f"gradients{read}), the estimate is {what}{cured}."
         )
 
+    @property
+    def _source(self) -> str:
+        return f"over {self.chains - self.diverged:,} runs" if self.chains > 1 else "exactly"
+
     def _totals(self) -> Table:
         points = self._points
-        rows = {"rmse": estimate(self.rmse, self.rmse_stderr)}
-        for name, (size, doubt) in self._parts().items():
+        rows = {"rmse": estimate(points.rmse[-1], points.rmse_stderr[-1])}
+        parts = self._parts()
+        if "schedule" in self.settings:  # which has no stationary bias
+            assert self.bias_stderr is not None
+            bias = float(points.bias[-1]), float(np.linalg.norm(self.bias_stderr))
+            parts = {"bias": bias, SPREAD: parts[SPREAD]}
+        for name, (size, doubt) in parts.items():
             resolved = size >= RESOLVED * doubt or name == SPREAD
             text = f"{size:.3g}" if resolved else f"under {size + 2 * doubt:.2g}"
             rows[f"  {name}"] = "unknown" if math.isnan(size) else text
@@ -217,11 +273,12 @@ class Forecast(Biased):
             rows["excess loss"] = estimate(self.excess_loss, points.excess_loss_stderr[-1])
         if self.worst_se is not None:
             rows["worst coefficient, in SEs"] = estimate(self.worst_se, points.worst_se_stderr[-1])
-        source = f"over {self.chains:,} runs" if self.chains > 1 else "exactly"
         units = "" if self.fit is None else f", {IN_UNITS[WORKING]}"
-        return Table({f"Distance from the optimum{units}": [*rows], source: [*rows.values()]})
+        return Table({f"Distance from the optimum{units}": [*rows], self._source: [*rows.values()]})
 
     def _columns(self) -> Columns:
+        assert self.bias is not None
+        assert self.optimum is not None
         numbers = {"bias": self.bias, "std": self.std, "rmse": self._rmses}
         if self.fit is None or np.isnan(self.fit.stderr).all():
             numbers = {"optimum": self.optimum} | numbers

@@ -19,6 +19,7 @@ from .base import Report
 from .checkpoint import Checkpoint
 from .debiased import Debiased
 from .expansion import Expansion, Term
+from .explanation import Explanation
 from .forecast import Curve, Forecast
 from .frame import Frame
 from .intercept import InterceptFit
@@ -37,7 +38,7 @@ _RESULTS = (Result, Debiased, Prediction, Expansion, InterceptFit, Summary, Extr
 _KINDS: dict[str, type] = {
     cls.__name__: cls for cls in (*_RESULTS, Checkpoint, Diagnostic, Moment, PooledFit, Term)
 }
-_KINDS |= {cls.__name__: cls for cls in (Audit, Forecast, Curve, Tuning)}
+_KINDS |= {cls.__name__: cls for cls in (Audit, Forecast, Curve, Tuning, Explanation)}
 
 
 def save(result: "Record | pd.DataFrame | np.ndarray", path: str | os.PathLike[str]) -> None:

@@ -12,19 +12,19 @@ from fedbias._base.formatting import with_error
 
 from .base import Report, brief
 from .blocks import Block, Columns, Note, Table
-from .forecast import Forecast
+from .forecast import RMSE, WORST_SE, Forecast
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _CHOICES = ["algorithm", "noise", "batch_size", "clients", "local_steps", "participation"]
-_CHOICES += ["sampling", "method", "orders", "ratio"]
+_CHOICES += ["sampling", "schedule", "method", "orders", "ratio"]
 _NUMBERS = ["step_size", "rounds", "tail", "rmse", "rmse_stderr", "worst_se", "worst_se_stderr"]
 _NUMBERS += ["models", "gradients", "rows", "chains"]
 _MOST_SHOWN = 10  # choices in print
 _DEPLOYED = ["algorithm", "algorithm_options", "objective", "noise", "noise_options", "batch_size"]
 _DEPLOYED += ["step_size", "local_steps", "rounds", "tail", "clients", "participation", "sampling"]
-_DEPLOYED += ["method", "orders", "ratio", "weights", "start"]
+_DEPLOYED += ["schedule", "method", "orders", "ratio", "weights", "start"]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -37,6 +37,9 @@ class Tuning(Report):
         message: What limits a missed target, and any doubt about the search.
         target: The rmse that was asked for, if any.
         target_se: The same, in the pooled fit's standard errors.
+        rows: The budget of rows read, if the choices had one in place of rounds.
+        metric: What they are ranked by: "rmse", "worst_se", or a score of `evaluate`.
+        maximize: Whether more of that is better.
     """
 
     forecast: Forecast
@@ -48,7 +51,9 @@ class Tuning(Report):
     _trials: list[dict[str, Any]]  # the rows of `table`
     # The winner's batch size, and every option of its plugins, since a label omits the defaults.
     _in_full: dict[str, Any] = field(default_factory=dict)
-    _in_se: bool = False  # whether the choices are ranked by their worst coefficient
+    rows: float | None = None
+    metric: str = RMSE
+    maximize: bool = False
 
     _DERIVED = ("deployment",)
 
@@ -57,7 +62,7 @@ class Tuning(Report):
         """The keywords with which `fedbias.forecast` repeats `forecast`.
 
         A file holds no code, so after `load` there are labels in place of plugin instances, and
-        of `Epochs`, `PerClient` and `Availability`.
+        of functions, `Epochs`, `PerClient` and `Availability`.
         """
         return dict(vars(self).get("_settings", self._chosen))
 
@@ -94,8 +99,9 @@ class Tuning(Report):
         """
         import pandas as pd
 
-        names = [*_CHOICES, *_NUMBERS, "status", "best", "message"]
-        return pd.DataFrame(self._trials).reindex(columns=names)
+        scores = [name + end for name in self.forecast.metrics for end in ("", "_stderr")]
+        names = dict.fromkeys([*_CHOICES, *_NUMBERS, *scores, "status", "best", "message"])
+        return pd.DataFrame(self._trials).reindex(columns=[*names])
 
     def _holding(self, settings: dict[str, Any]) -> Self:
         """Keep the caller's own plugins as `settings`, outside the fields that are stored."""
@@ -117,7 +123,13 @@ class Tuning(Report):
         return [name for name in _CHOICES if len({row.get(name) for row in self._trials}) > 1]
 
     def _title(self) -> str:
-        asked = f"Least error{' in SEs' * self._in_se} after {self.forecast.rounds:,} rounds"
+        what = (
+            self.metric
+            if self.forecast.metrics
+            else "error" + " in SEs" * (self.metric == WORST_SE)
+        )
+        budget = f"{self.rows:,.0f} rows" if self.rows else f"{self.forecast.rounds:,} rounds"
+        asked = f"{'Most' if self.maximize else 'Least'} {what} after {budget}"
         if self.status != "completed":
             target = f"an rmse of {self.target:g}" if self.target else f"{self.target_se:g} SEs"
             asked = f"{'Fewest rounds' if self.status == 'reached' else 'Nearest'} to {target}"
@@ -166,7 +178,8 @@ class Tuning(Report):
             return [with_error(*pair) if pair[1] > 0 else brief(pair[0]) for pair in pairs]
 
         names = [*self._varied(), "step_size", "rounds", "tail"]
-        names += ["gradients" if self.forecast.rows is None else "rows", "rmse"]
+        names += ["gradients" if self.forecast.rows is None else "rows"]
+        names += self.forecast.metrics or [RMSE]
         columns: Columns = {name: cells(name) for name in names}
         if self.forecast.worst_se is not None:
             columns["worst, in SEs"] = cells("worst_se")

@@ -14,6 +14,7 @@ from fedbias._base.formatting import printable
 from fedbias._results.base import Report, brief, versions
 from fedbias._results.blocks import Columns, Table, html_table
 from fedbias._results.debiased import Debiased
+from fedbias._results.explanation import Explanation
 from fedbias._results.forecast import Forecast
 from fedbias._results.outputs import FIGURE_MARK, PAGE_START, check_output, write_output
 from fedbias._results.prediction import Prediction
@@ -24,7 +25,7 @@ from fedbias._results.tuning import Tuning
 from fedbias._results.units import ORIGINAL
 
 from ._canvas import HEIGHT, STANDARD_ERRORS, WIDTH
-from ._forecast import forecast
+from ._forecast import explanation, forecast
 from ._results import debiasing, forest, height_of
 from ._sweep import bias
 
@@ -96,10 +97,11 @@ def draw(report: Report, kind: str, units: str | None = None) -> Drawing | None:
 
     A table's coefficients compare only in standard errors, so those are the default.
     """
-    run = report.forecast if isinstance(report, Tuning) else report
+    run, asked = report.forecast if isinstance(report, Tuning) else report, units
     if isinstance(run, Result | Prediction | Forecast) and run._usual_units == ORIGINAL:
         assert run.fit is not None
         units = units or (STANDARD_ERRORS if (run.fit.stderr > 0).all() else None)
+    units = asked if isinstance(run, Forecast) and run.metrics else units
     if isinstance(report, Result | Prediction) and pd.isna(report.bias).any():
         return None
     height = height_of(report) if isinstance(report, Result | Prediction) else HEIGHT
@@ -115,6 +117,9 @@ def draw(report: Report, kind: str, units: str | None = None) -> Drawing | None:
         case Forecast() | Tuning():
             forecast(report, **where)
             caption = "The error of one run, by its length."
+        case Explanation():
+            explanation(report, ax=where["ax"])
+            caption = "What each change does to the run, with 95% intervals."
         case FrameReport(frame) if is_sweep(frame):
             bias(frame, **where)
             caption = "The bias at each setting, with 95% intervals."

@@ -22,7 +22,7 @@ from fedbias._model.sampler import Half
 from .cost import Profile
 from .draws import Loop as Loop, Replay, Trial
 from .events import Event, Uniform
-from .inputs import GRADIENTS, PARTICIPANTS, SEEDS, GradientNoise, Input, Inputs, Small
+from .inputs import FACTOR, GRADIENTS, PARTICIPANTS, SEEDS, GradientNoise, Input, Inputs, Small
 from .participants import participants_of
 
 MEMORY = "noise.memory"  # the state entry that holds a noise model's memory
@@ -263,8 +263,9 @@ class Dynamics:
                 return real(theta, row) if oracle is None else oracle(real, theta, row, step)
 
         draws = trial or Replay(type(federation.algorithm).__name__, inputs, self.own_inputs)
+        size = self.step_size if step_size is None else step_size
         round_ = Round(
-            self.step_size if step_size is None else step_size,
+            size * inputs[FACTOR] if FACTOR in inputs else size,
             federation.local_steps,
             self.weights,
             present,

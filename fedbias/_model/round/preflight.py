@@ -12,14 +12,19 @@ from fedbias._model.federation import Federation
 from .cost import Profile, count_cost
 from .draws import Trial
 from .dynamics import Dynamics, Oracle
-from .inputs import Inputs, at
+from .inputs import FACTOR, Inputs, at
 
 _EVENT_COPIES = 3  # arrays of an event's size that drawing it takes
 
 
 @torch.no_grad()
-def prepare(federation: Federation, step_size: float, x: Tensor) -> Dynamics:
-    """Return the round, having tried it at `x`. Plugins that break their contract are refused."""
+def prepare(
+    federation: Federation, step_size: float, x: Tensor, scheduled: bool = False
+) -> Dynamics:
+    """Return the round, having tried it at `x`. Plugins that break their contract are refused.
+
+    `scheduled` says that each round's inputs will hold a factor on the step size.
+    """
     federation.check()
     algorithm, dynamics = federation.algorithm, Dynamics(federation, step_size)
     check_start(algorithm, x, federation.clients)
@@ -31,7 +36,8 @@ def prepare(federation: Federation, step_size: float, x: Tensor) -> Dynamics:
         state, drawn = dynamics.init(x), dynamics.probe(Probe.TRIAL, 1)
         inputs, oracle = at(drawn, 0), stand_in(dynamics)
         check_round(algorithm, lambda given: dynamics.simulate(given, inputs, oracle=oracle), state)
-        dynamics.vmap_obstacle = _vmap_obstacle(dynamics, state, drawn)
+        factor = {FACTOR: x.new_ones(1)} if scheduled else {}
+        dynamics.vmap_obstacle = _vmap_obstacle(dynamics, state, drawn | factor)
         batched = not dynamics.vmap_obstacle
         cost = smooth_cost = count_cost(lambda: dynamics.simulate(state, inputs), batched)
         if not federation.trained:  # which is never differentiated

@@ -14,6 +14,7 @@ from fedbias._contracts import registry
 from fedbias._contracts.objective import RowObjective
 from fedbias._contracts.row_noise import RowNoise
 from fedbias._model.federation import Federation, resolve
+from fedbias._model.round.schedule import CONSTANT
 from fedbias._verbs.sweep.grid import combinations, is_axis, read_rows, seed_of
 
 from .request import JACKKNIFE, NONE, RICHARDSON, Request, read_request
@@ -21,7 +22,8 @@ from .search import COMPLETED, MISSED, REACHED, Trial
 
 # What may differ between choices. The rest poses the question, which all must share.
 _OF_THE_METHOD = ("algorithm", "noise", "clients", "local_steps", "participation", "sampling")
-_CHOICES = (*_OF_THE_METHOD, "step_size", "tail", "method", "orders", "ratio")
+_CHOICES = (*_OF_THE_METHOD, "step_size", "schedule", "tail", "method", "orders", "ratio")
+_OF_TUNE = ("rows", "target", "target_se", "metric", "maximize", "choices", "settings", "executor")
 _NAMES = [item.name for item in dataclasses.fields(ForecastSettings)]
 
 # The usual choices. Each algorithm has the cure for most of its bias: FedAvg's is drift, and
@@ -38,6 +40,7 @@ class Choice:
         given: Its settings as the caller wrote them.
         settings: With plugin instances in place of names, and the search's own seed.
         described: As plain values.
+        rounds: The length of its runs, under a budget.
         bracketed: Whether its best step size has worse ones on both sides.
     """
 
@@ -47,6 +50,7 @@ class Choice:
     request: Request
     described: dict[str, Any]
     trials: list[Trial] = field(default_factory=list)
+    rounds: int = 0
     bracketed: bool = True
     _replay: Trial | None = None
 
@@ -112,7 +116,7 @@ def expand_choices(
     listed: Iterable[Mapping[str, Any]] | None, shared: Mapping[str, Any]
 ) -> list[Choice]:
     """Return each combination of the lists in `shared`, for each of `listed`."""
-    check_names("tune", shared, [*_NAMES, "target", "target_se", "choices", "settings", "executor"])
+    check_names("tune", shared, [*_NAMES, *_OF_TUNE])
     rows = read_rows("tune", listed, shared, _NAMES)
     fixed = [name for name in _NAMES if name not in _CHOICES]
     for name in fixed:
@@ -148,8 +152,10 @@ def _choice(given: dict[str, Any], settings: ForecastSettings) -> Choice:
         progress=False,
     )
     described = {k: v for k, v in federation.describe().items() if k in _OF_THE_METHOD}
+    described["schedule"] = CONSTANT
+    validate.flag("parts", settings.parts)
     if isinstance(federation.noise, RowNoise):
         described["batch_size"] = federation.noise.size
     if isinstance(settings.local_steps, Epochs):
         described["local_steps"] = repr(settings.local_steps)
-    return Choice(given, concrete, federation, request, described | request.correction.describe())
+    return Choice(given, concrete, federation, request, described | request.describe())

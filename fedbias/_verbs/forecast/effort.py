@@ -22,12 +22,14 @@ class Effort:
     most: int
     seconds: float
 
-    def chains(self, runs: Runs, rounds: int, given: int | None) -> int:
+    def chains(self, runs: Runs, rounds: int) -> int:
         """Return the number, by the cost model and never by a clock; 1 if nothing is random."""
-        if not _is_random(runs):
+        if not is_random(runs):
             return 1
-        if given is not None:
-            return given
+        if runs.request.chains is not None:
+            return runs.request.chains
+        if runs.judge.names:  # what `evaluate` costs is not known
+            return self.fewest
         costs, chains = [profile.cost for profile in runs.profiles], self.fewest
 
         def seconds(chains: int) -> float:
@@ -42,7 +44,7 @@ class Effort:
         return chains
 
 
-def _is_random(runs: Runs) -> bool:
+def is_random(runs: Runs) -> bool:
     """Say whether a round reads any random number. Comparing draws would miss a rare one."""
     dynamics, uses = runs.plain, []
     if list(dynamics.inputs) != [GRADIENTS] or overrides(dynamics.sampler.noise, Noise, "perturb"):

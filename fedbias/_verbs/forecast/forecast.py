@@ -2,109 +2,125 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from fedbias._base.errors import DiagnosticWarning, SettingError, warn
+from fedbias._base import validate
+from fedbias._base.errors import DiagnosticWarning, DivergenceError, SettingError, warn
 from fedbias._base.progress import Progress
-from fedbias._base.settings import ForecastSettings, takes
+from fedbias._base.settings import FiniteRunSettings, ForecastSettings, takes
 from fedbias._base.threads import engine_access
 from fedbias._base.validate import Array
 from fedbias._model.federation import resolve
-from fedbias._model.loss import excess_loss
-from fedbias._model.problem import Problem, pose
+from fedbias._model.loss import ExcessLoss, excess_loss
+from fedbias._model.problem import declared_step_size, pose
 from fedbias._results.base import versions
-from fedbias._results.forecast import Curve, Forecast
+from fedbias._results.forecast import RMSE, Curve, Forecast
 from fedbias._results.result import Result
 from fedbias._results.units import ORIGINAL, WORKING
 from fedbias._verbs.sweep.grid import seed_of
 
-from . import scores
 from .effort import Effort, work_per_round
+from .judge import Judge
 from .request import Length, Request, read_request
 from .runs import Runs
 from .stationary import stationary_bias
+from .tally import Tally
 
 # 4,096 runs give the rmse of one Gaussian coordinate to 1.1%, and 32 to 12%.
 EFFORT = Effort(fewest=32, most=4096, seconds=8.0)
-_POINTS = 48  # on the curve, however long the run
+# On the curve, however long the run; with `evaluate` fewer, since each calls it for every run.
+_POINTS, _EVALUATED_POINTS = 48, 10
 _STATIONARY_BUDGET = 2  # times the gradients of the forecast's own runs
 _LEAST_LOSS_WORK = 1e9  # about a second's, which the losses may take even after a short simulation
+_FEWEST_LOSSES = 32  # runs whose loss is taken, however large the table
 
 
 @takes(ForecastSettings)
 def forecast(settings: ForecastSettings) -> Forecast:
-    """Find how far one run of `rounds` rounds ends from the optimum, by simulating many.
+    """Find where one run of `rounds` rounds ends, by simulating many.
 
-    The run's estimate is the mean of its last `tail` iterates. Its error has three parts: what is
-    left of the start, the stationary bias, and the spread between runs.
+    The run's estimate is the mean of its last `tail` iterates. It is judged by the scores of
+    `evaluate`, and by its distance from the optimum, which has three parts: what is left of the
+    start, the stationary bias, and the spread between runs.
 
     >>> f = forecast(objective="quadratic", noise="none", step_size=0.5, start=8, rounds=2, tail=1)
     >>> f.rmse, f.transient, f.stationary_bias
     (0.5, array([0.5]), array([0.]))
 
     Raises:
-        DivergenceError: If the iterates blow up within the run.
+        DivergenceError: If all runs blow up, or all but one. Fewer are counted, with a warning.
     """
     with engine_access():
-        federation = resolve(settings)
-        request = read_request(settings, federation)
-        if request.rounds is None:
-            raise SettingError("A forecast needs rounds=, the length of the run.")
-        problem, _ = pose(federation, settings.step_size)
-        return forecast_of(problem, settings, request, request.rounds)
+        return forecast_of(*posed(settings), settings)
+
+
+def posed(settings: FiniteRunSettings) -> tuple[Runs, int]:
+    """Return the runs that `settings` describe, and their length."""
+    federation = resolve(settings)
+    request = read_request(settings, federation)
+    if request.rounds is None:
+        raise SettingError("A forecast needs rounds=, the length of the run.")
+    step_size = declared_step_size(settings.step_size, federation)
+    judge = Judge(federation, request.evaluate)
+    if step_size is None and judge.optimum is None:
+        raise SettingError(
+            "Give step_size=, or let fedbias.tune search for it: without an optimum, none can be "
+            "derived."
+        )
+    return Runs(pose(federation, step_size)[0], request, judge), request.rounds
 
 
 def forecast_of(
-    problem: Problem, settings: ForecastSettings, request: Request, rounds: int
+    runs: Runs, rounds: int, settings: ForecastSettings, survivors: bool = True
 ) -> Forecast:
-    """Do `forecast` on a problem that is already posed."""
-    runs, lengths = Runs(problem, request.correction), _lengths(request, rounds)
-    chains = EFFORT.chains(runs, rounds, request.chains)
-    fit = problem.optimum.fit
-    tallies = {WORKING: _Tally(None)} | ({ORIGINAL: _Tally(fit.to_original)} if fit else {})
-    excess, worst, losses = excess_loss(problem), [], []
-    work = max(_LEAST_LOSS_WORK, rounds * runs.profiles[0].cost.work(chains))
+    """Do `forecast` on runs that are already posed. Without `survivors`, none may blow up."""
+    problem, request, judge = runs.problem, runs.request, runs.judge
+    parts, known = validate.flag("parts", settings.parts), judge.optimum is not None
+    chains, lengths = EFFORT.chains(runs, rounds), _lengths(request, rounds)
+    excess = excess_loss(problem) if known else ""
+    work = max(_LEAST_LOSS_WORK, rounds * runs.profiles[0].cost.work(chains)) / chains
+    shares = [1 / len(lengths)] * (len(lengths) - 1) + [1]
+    tallies = [
+        Tally(length, judge, None if isinstance(excess, str) else _within(excess, share * work))
+        for length, share in zip(lengths, shares, strict=True)
+    ]
     with Progress(request.progress) as bar:
-        bar.show("Rounds", 0, rounds)
-        simulated = runs.errors(lengths, chains, request.seed, request.compile)
-        for (done, _), errors in zip(lengths, simulated, strict=True):
-            for tally in tallies.values():
-                tally.add(errors)
-            worst.append(scores.worst_coefficient(errors, fit))
-            share = 1 if done == rounds else 1 / len(lengths)
-            losses.append(scores.mean_loss(excess, problem.optimum.point + errors, share * work))
-            bar.show("Rounds", done, rounds)
+        bar.show("Runs", 0, 1)
+        *_, last = runs.fill(tallies, chains, lambda share: bar.show("Runs", share, 1))
+    if last.lost and not survivors:
+        raise DivergenceError(runs.blow_ups(last))
     gradients, rows = work_per_round(runs)
     stationary = None
-    if request.parts:
+    if parts and known and request.schedule is None and not last.lost:
         stationary = stationary_bias(
             dataclasses.replace(settings, step_size=problem.step_size),
             request.correction,
             seed_of(request.seed, {"for": "the stationary bias"}),
-            atol=2 * float(np.linalg.norm(tallies[WORKING].stderrs[-1])),
+            atol=2 * float(np.linalg.norm(last.moments()[2])),
             budget=_STATIONARY_BUDGET * chains * rounds * max(gradients, 1),
         )
-    asked = problem.describe() | {"start": runs.start.tolist()} | request.correction.describe()
-    asked |= {"rounds": rounds, "tail": lengths[-1][1], "chains": chains, "seed": request.seed}
-    notes = _notes(runs, errors, stationary)
-    message = " ".join(notes + ([excess] if isinstance(excess, str) and excess else []))
+    notes = [*doubts(runs, last), *_notes(runs, last, stationary)]
+    message = " ".join(filter(None, [*notes, excess if isinstance(excess, str) else ""]))
+    asked = described(runs, last)
 
     def build(units: str, original: Forecast | None) -> Forecast:
-        tally = tallies[units]
         lasting, doubt = (np.full(len(runs.start), math.nan),) * 2
         if isinstance(stationary, Result):
             lasting, doubt = stationary.in_units(units).bias, stationary.in_units(units).stderr
+        bias, std, stderr = last.moments(units == ORIGINAL)
+        point = judge.centre.cpu().numpy()
+        point = judge.fit.to_original @ point if judge.fit and units == ORIGINAL else point
+        vectors = {"bias": bias, "bias_stderr": stderr, "optimum": point}
+        vectors |= {"stationary_bias": lasting, "stationary_stderr": doubt}
+        given: dict[str, Any] = vectors if known else dict.fromkeys(vectors)
         return Forecast(
-            bias=tally.means[-1],
-            bias_stderr=tally.stderrs[-1],
-            std=tally.stds[-1],
-            stationary_bias=lasting,
-            stationary_stderr=doubt,
-            optimum=tally.converted(problem.optimum.point[None])[0].cpu().numpy(),
-            _points=tally.curve(lengths, lasting, doubt, np.array(worst), np.array(losses)),
+            **given,
+            std=std,
+            _points=_curve(tallies, judge, units == ORIGINAL, lasting, doubt),
             models=len(runs.dynamics),
             gradients=gradients * rounds,
             rows=None if math.isnan(rows) else rows * rounds,
@@ -112,35 +128,65 @@ def forecast_of(
             message=message,
             _original=original,
             coordinates=problem.federation.coordinates(),
-            fit=fit,
+            fit=judge.fit,
             settings=asked,
             versions=versions(),
         )
 
-    return build(WORKING, build(ORIGINAL, None) if fit else None)
+    return build(WORKING, build(ORIGINAL, None) if judge.fit else None)
+
+
+def described(runs: Runs, tally: Tally) -> dict[str, Any]:
+    """Return the settings as plain values."""
+    asked = runs.problem.describe() | {"start": runs.start.tolist()} | runs.request.describe()
+    rounds, tail = tally.length
+    return asked | {"rounds": rounds, "tail": tail, "chains": tally.runs, "seed": runs.request.seed}
+
+
+def doubts(runs: Runs, tally: Tally) -> list[str]:
+    """Warn of the runs that blew up, and of means that one run decides; return the texts."""
+    found = [
+        f"One run of {tally.kept:,} holds {share:.0%} of the squared "
+        f"{'error' if name == RMSE else 'deviations'}, so rare runs decide the {name}, and its "
+        "standard error may be too small; raise chains."
+        for name, share in tally.dominated().items()
+    ]
+    if tally.lost:
+        found.insert(0, f"{runs.blow_ups(tally)} The numbers are those of the other runs alone.")
+    for text in found:
+        warn(text, DiagnosticWarning)
+    return found
 
 
 def _lengths(request: Request, rounds: int) -> list[Length]:
     """Return the shorter runs of the curve, which average the same share of their rounds."""
     shorter = sorted({round(rounds ** (k / (_POINTS - 1))) for k in range(_POINTS - 1)} | {rounds})
-    if rounds <= _POINTS:
+    if request.evaluate is not None:
+        shorter = sorted(
+            {-(-rounds * (k + 1) // _EVALUATED_POINTS) for k in range(_EVALUATED_POINTS)}
+        )
+    elif rounds <= _POINTS:
         shorter = list(range(1, rounds + 1))
     if request.tail is None or request.tail == rounds // 2:
         return [(each, max(1, each // 2)) for each in shorter]
     return [(each, max(1, request.tail * each // rounds)) for each in shorter]
 
 
-def _notes(runs: Runs, errors: Tensor, stationary: Result | str | None) -> list[str]:
-    notes = []
-    if (share := scores.dominant_share(errors)) is not None:
-        notes.append(
-            f"One run of {len(errors):,} holds {share:.0%} of the squared error, so rare runs "
-            "decide the rmse, and its standard error may be too small; raise chains."
-        )
-        warn(notes[-1], DiagnosticWarning)
-    if len(errors) > 1 and bool((errors == errors[0]).all()):
-        notes.append(f"All {len(errors):,} runs ended alike; a rarer draw would have been missed.")
-    if runs.problem.optimum.local:
+def _within(loss: ExcessLoss, work: float) -> Callable[[Tensor], Tensor]:
+    """Return the excess loss at as many of some points as `work` for each of them pays for."""
+
+    def losses(points: Tensor) -> Tensor:
+        affordable = int(work * len(points) ** 2 / loss.cost.work(len(points)))
+        return loss(points[: max(_FEWEST_LOSSES, affordable)])
+
+    return losses
+
+
+def _notes(runs: Runs, tally: Tally, stationary: Result | str | None) -> list[str]:
+    notes, (mean, std, _) = [runs.judge.note], tally.moments()
+    if tally.kept > 1 and (std <= tally.kept * validate.EPS * abs(mean)).all():
+        notes.append(f"All {tally.kept:,} runs ended alike; a rarer draw would have been missed.")
+    if runs.judge.optimum is not None and runs.judge.optimum.local:
         notes.append("The optimum is a local one, and runs may end near another.")
     if isinstance(stationary, str):
         notes.append(
@@ -150,44 +196,22 @@ def _notes(runs: Runs, errors: Tensor, stationary: Result | str | None) -> list[
     return notes
 
 
-class _Tally:
-    """The moments of the errors at each length, in the units that `matrix` takes them to."""
-
-    def __init__(self, matrix: Array | None) -> None:
-        self._matrix = matrix
-        self.means: list[Array] = []
-        self.stds: list[Array] = []
-        self.stderrs: list[Array] = []
-        self._rmse: list[scores.Estimate] = []
-
-    def converted(self, rows: Tensor) -> Tensor:
-        return rows if self._matrix is None else rows @ rows.new_tensor(self._matrix).T
-
-    def add(self, errors: Tensor) -> None:
-        errors = self.converted(errors)
-        self.means.append(errors.mean(0).cpu().numpy())
-        self.stds.append(errors.std(0, correction=0).cpu().numpy())
-        self.stderrs.append(self.stds[-1] / math.sqrt(max(len(errors) - 1, 1)))
-        self._rmse.append(scores.root_mean_square(errors))
-
-    def curve(
-        self, lengths: Sequence[Length], lasting: Array, doubt: Array, worst: Array, losses: Array
-    ) -> Curve:
-        def norms(vectors: Sequence[Array] | Array) -> Array:
-            return np.asarray(np.linalg.norm(vectors, axis=1))
-
-        rmse = np.array(self._rmse)
-        return Curve(
-            rounds=tuple(rounds for rounds, _ in lengths),
-            tail=tuple(tail for _, tail in lengths),
-            rmse=rmse[:, 0].copy(),
-            rmse_stderr=rmse[:, 1].copy(),
-            bias=norms(self.means),
-            std=norms(self.stds),
-            transient=norms(np.array(self.means) - lasting),
-            transient_stderr=norms(np.hypot(self.stderrs, doubt)),
-            worst_se=worst[:, 0].copy(),
-            worst_se_stderr=worst[:, 1].copy(),
-            excess_loss=losses[:, 0].copy(),
-            excess_loss_stderr=losses[:, 1].copy(),
-        )
+def _curve(
+    tallies: Sequence[Tally], judge: Judge, original: bool, lasting: Array, doubt: Array
+) -> Curve:
+    rows = []
+    for tally in tallies:
+        mean, std, stderr = tally.moments(original)
+        mean = mean + (math.nan if judge.optimum is None else 0)
+        vectors = mean, std, mean - lasting, np.hypot(stderr, doubt)
+        rmse, worst, loss = tally.rmse(original), tally.worst(), tally.excess_loss()
+        rows.append([*rmse, *map(np.linalg.norm, vectors), *worst, *loss])
+    names = ["rmse", "rmse_stderr", "bias", "std", "transient", "transient_stderr"]
+    names += ["worst_se", "worst_se_stderr", "excess_loss", "excess_loss_stderr"]
+    return Curve(
+        rounds=tuple(tally.length[0] for tally in tallies),
+        tail=tuple(tally.length[1] for tally in tallies),
+        diverged=tuple(tally.lost for tally in tallies),
+        scores={name: np.array([t.estimate(name) for t in tallies]) for name in judge.names},
+        **dict(zip(names, np.array(rows).T.copy(), strict=True)),
+    )

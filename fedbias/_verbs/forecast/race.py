@@ -1,9 +1,9 @@
 """The stages in which `tune` compares its choices."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Generator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from fedbias._base.progress import Progress
@@ -38,34 +38,40 @@ class Race:
     """
 
     def __init__(
-        self, choices: list[Choice], goal: Goal, optimum: Optimum, executor: Any, bar: Progress
+        self,
+        choices: list[Choice],
+        goal: Goal,
+        optimum: Optimum | None,
+        executor: Any,
+        bar: Progress,
     ) -> None:
         self._choices, self._goal, self._optimum, self._bar = choices, goal, optimum, bar
         self._workers = None if executor is None else Workers(executor)
-        self.warnings: list[list[str]] = []
+        self.warnings = [["FedbiasWarning", t.message] for c in choices for t in c.trials]
 
-    def hold(self, rounds: int | None) -> None:
-        """Search every choice, on runs of `rounds` rounds, or with a target of at most so many."""
+    def hold(self) -> None:
+        """Search every choice, on runs of its rounds, or with a target of at most so many."""
+        most = self._choices[0].request.rounds
         if self._goal.target is not None:
-            self._lengthen(self._goal.target, rounds)
-        elif rounds is not None and len(self._choices) >= _CROWD:
-            self._sift(Stage(self._goal, self._optimum, rounds, _HEAT))
-        elif rounds is not None:
-            self._search({choice: self._stage(rounds) for choice in self._choices})
-        self._replay_ties(rounds)
+            self._lengthen(self._goal.target, most)
+        elif len(self._choices) >= _CROWD:
+            self._sift()
+        else:
+            self._search({c: self._stage(c.rounds) for c in self._choices if not c.trials})
+        self._replay_ties(most)
 
-    def _sift(self, stage: Stage) -> None:
+    def _sift(self) -> None:
         """Find every choice's step size to a factor of 2, and refine those of the leaders."""
-        self._search(dict.fromkeys(self._choices, dataclasses.replace(stage, final=False)))
-        finals = {
-            choice: dataclasses.replace(
-                stage, tried=tuple((trial.step_size, trial.score) for trial in choice.trials)
-            )
-            for choice in sorted(self._choices, key=lambda each: rank(each.best))[:_FINALISTS]
-            if choice.settings.step_size is None and choice.best.status == COMPLETED
-        }
-        if finals:
-            self._search(finals)
+        stages = {c: Stage(self._goal, self._optimum, c.rounds, _HEAT) for c in self._choices}
+        self._search({c: replace(stages[c], final=False) for c in self._choices if not c.trials})
+        leaders = sorted(self._choices, key=lambda each: rank(each.best))[:_FINALISTS]
+        self._search(
+            {
+                c: replace(stages[c], tried=tuple((t.step_size, t.score) for t in c.trials))
+                for c in leaders
+                if c.settings.step_size is None and c.best.status == COMPLETED
+            }
+        )
 
     def _lengthen(self, target: float, most: int | None) -> None:
         """Lengthen the runs until a choice reaches the target, or none is likely to."""
@@ -102,9 +108,7 @@ class Race:
             for choice in fresh[:_MOST_REPLAYED]:
                 trial, seed = choice.best, seed_of(choice.settings.seed, {"for": "a replay"})
                 rounds = int(trial.numbers["rounds"]) * (1 if trial.status == COMPLETED else 2)
-                settings = dataclasses.replace(
-                    choice.settings, step_size=trial.step_size, seed=seed
-                )
+                settings = replace(choice.settings, step_size=trial.step_size, seed=seed)
                 stage = Stage(self._goal, self._optimum, min(rounds, most or rounds), _REPLAY)
                 tasks[choice] = Task(search, settings, (stage,))
             for choice, outcome in self._run("Close choices", tasks).items():
@@ -116,7 +120,7 @@ class Race:
 
     def _search(self, stages: Mapping[Choice, Stage]) -> None:
         tasks = {each: Task(search, each.settings, (stage,)) for each, stage in stages.items()}
-        rounds = max(stage.rounds for stage in stages.values())
+        rounds = max((stage.rounds for stage in stages.values()), default=0)
         for choice, outcome in self._run(f"Choices at {rounds:,} rounds", tasks).items():
             choice.trials += outcome.trials
             choice.bracketed = outcome.bracketed
@@ -157,7 +161,8 @@ def _promising(earlier: Trial, later: Trial, target: float, limit: int) -> bool:
 def _tied(leader: Trial, other: Trial) -> bool:
     if leader.status != other.status or leader.status not in (COMPLETED, REACHED):
         return False
-    doubt = math.hypot(*(t.error[1] / t.error[0] if t.error[0] else 0.0 for t in (leader, other)))
+    if leader.status == COMPLETED:
+        return other.score < leader.score + _TIED * math.hypot(leader.error[1], other.error[1])
     # An error that falls as one over the root of the rounds has twice its doubt in them.
-    doubt *= 2 if leader.status == REACHED else 1
+    doubt = 2 * math.hypot(*(t.error[1] / t.error[0] if t.error[0] else 0 for t in (leader, other)))
     return other.score < leader.score * (1 + _TIED * doubt)

@@ -1,13 +1,15 @@
 """What the caller asks of a forecast, validated before any long work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from fedbias._base import validate
-from fedbias._base.errors import SettingError
-from fedbias._base.settings import MOST_ROUNDS, ForecastSettings
+from fedbias._base.errors import SettingError, SettingTypeError
+from fedbias._base.settings import MOST_ROUNDS, FiniteRunSettings
 from fedbias._engine.fusion import read_compile
 from fedbias._model.federation import Federation
+from fedbias._model.round.schedule import Schedule, read_schedule
 from fedbias._verbs.debias.cures import Cure
 from fedbias._verbs.series.richardson import check_orders
 
@@ -32,7 +34,7 @@ class Correction:
 
 @dataclass(frozen=True)
 class Request:
-    """The settings of `ForecastSettings` that are not the problem's. None leaves one open."""
+    """The settings of `FiniteRunSettings` that are not the problem's. None leaves one open."""
 
     correction: Correction
     rounds: int | None
@@ -40,15 +42,21 @@ class Request:
     chains: int | None
     seed: int
     compile: bool | None
-    parts: bool
+    schedule: Schedule | None
+    evaluate: Callable[[Any], Any] | None
     progress: bool | None
 
     def length(self, rounds: int) -> Length:
         """Return the length of a run that stops after `rounds`."""
         return rounds, max(1, rounds // 2) if self.tail is None else self.tail
 
+    def describe(self) -> dict[str, Any]:
+        """Return the cure and any schedule as plain values."""
+        schedule = {} if self.schedule is None else {"schedule": self.schedule.name}
+        return self.correction.describe() | schedule
 
-def read_request(settings: ForecastSettings, federation: Federation) -> Request:
+
+def read_request(settings: FiniteRunSettings, federation: Federation) -> Request:
     """Validate the settings."""
 
     def optional(name: str, check: Any, *limits: int) -> Any:
@@ -64,6 +72,10 @@ def read_request(settings: ForecastSettings, federation: Federation) -> Request:
             f"tail={tail} is longer than the run, which has rounds={rounds}; give a tail from 1, "
             f"the last iterate, to {rounds}."
         )
+    if not (settings.evaluate is None or callable(settings.evaluate)):
+        raise SettingTypeError(
+            f"evaluate must be a function of a run's estimate, not {settings.evaluate!r:.60}."
+        )
     return Request(
         correction=_correction(settings, federation),
         rounds=rounds,
@@ -71,12 +83,13 @@ def read_request(settings: ForecastSettings, federation: Federation) -> Request:
         chains=optional("chains", validate.count, 2),
         seed=validate.count("seed", settings.seed, 0),
         compile=read_compile(settings.compile),
-        parts=validate.flag("parts", settings.parts),
+        schedule=read_schedule(settings.schedule),
+        evaluate=settings.evaluate,
         progress=optional("progress", validate.flag),
     )
 
 
-def _correction(settings: ForecastSettings, federation: Federation) -> Correction:
+def _correction(settings: FiniteRunSettings, federation: Federation) -> Correction:
     orders = () if settings.orders is None else check_orders(settings.orders)
     implied = RICHARDSON if orders else NONE
     given = implied if settings.method is None else settings.method

@@ -3,23 +3,22 @@
 import math
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from fedbias._base.errors import DivergenceError, SettingError
 from fedbias._base.settings import ForecastSettings
 from fedbias._base.validate import EPS
-from fedbias._contracts.objective import PooledFit
 from fedbias._model.federation import resolve
 from fedbias._model.optimum.search import Optimum
 from fedbias._model.problem import Problem
+from fedbias._results.forecast import RMSE, WORST_SE
 from fedbias._verbs.sweep.task import REFUSED
 from fedbias._verbs.sweep.workers import as_task
 
-from . import scores
 from .effort import Effort, work_per_round
+from .judge import Judge
 from .ladder import Ladder
 from .request import Length, Request, read_request
 from .runs import Runs
+from .tally import Estimate, Tally
 
 COMPLETED, REACHED, MISSED, DIVERGED = "completed", "reached", "missed", "diverged"
 
@@ -28,21 +27,23 @@ _LENGTHS_PER_DOUBLING = 16  # at which a search looks for the target: one every 
 _SHORT_BLOCK = 16  # rounds of noise drawn at once, since a trial may end early
 _OUTRUN = 1.5  # times the best trial's rounds, after which another is stopped
 _FORGETTING = 4  # factors of e by which the first guess shrinks the start within the run
+_DECADES = (1e-4, 1e-3, 0.01, 0.1, 1.0)  # the first step sizes, where no optimum suggests one
+_LARGE = 50  # standard errors: a large difference of a score. It is at least one part in so many.
 _ROUND_OFF = 16 * EPS  # relative to the optimum: errors below this are all alike
 
 
 @dataclass(frozen=True)
 class Goal:
-    """The error to get under, as an rmse or `in_se`; None asks for the least."""
+    """What is compared, and a value of it to get under; None asks for the best.
 
+    Attributes:
+        metric: The rmse, the worst coefficient's, or a score of `evaluate`.
+        sign: -1 if more of it is better.
+    """
+
+    metric: str
     target: float | None = None
-    in_se: bool = False
-
-    def error(self, errors: Tensor, fit: PooledFit | None) -> scores.Estimate:
-        """Return the error that this goal is about."""
-        if self.in_se:
-            return scores.worst_coefficient(errors, fit)
-        return scores.root_mean_square(errors)
+    sign: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ class Trial:
     """One choice at one step size.
 
     Attributes:
-        score: What the step size is chosen by: the error, or the rounds that the target takes.
+        score: What the step size is chosen by: less is better. With a target, it is the rounds.
         error: The error that the goal is about, and its standard error.
         numbers: Its columns in the table of trials.
     """
@@ -58,7 +59,7 @@ class Trial:
     step_size: float
     status: str
     score: float = math.inf
-    error: scores.Estimate = (math.inf, 0.0)
+    error: Estimate = (math.inf, 0.0)
     numbers: dict[str, float] = field(default_factory=dict)
     message: str = ""
 
@@ -76,7 +77,7 @@ class Stage:
     """
 
     goal: Goal
-    optimum: Optimum
+    optimum: Optimum | None
     rounds: int
     effort: Effort
     guess: float | None = None
@@ -97,21 +98,30 @@ def search(settings: ForecastSettings, stage: Stage) -> Outcome:
     """Try the settings' step size, or search for the best. All trials share their noise."""
     trials: list[Trial] = []
     with as_task() as warnings:
-        federation = resolve(settings).with_optimum(stage.optimum)
+        federation = resolve(settings)
+        if stage.optimum is not None:
+            federation = federation.with_optimum(stage.optimum)
         request = read_request(settings, federation)
+        judge = Judge(federation, request.evaluate, seek=stage.optimum is not None)
 
         def score(step_size: float) -> float:
             reached = [_OUTRUN * t.numbers["rounds"] for t in trials if t.status == REACHED]
-            problem, rounds = Problem(federation, step_size), stage.rounds
-            trials.append(_trial(problem, request, stage, math.ceil(min([rounds, *reached]))))
+            runs = Runs(Problem(federation, step_size), request, judge)
+            trials.append(_trial(runs, stage, math.ceil(min([stage.rounds, *reached]))))
             return trials[-1].score
 
-        bracketed, ladder = True, Ladder(score, stage.tried)
+        def unit(least: float) -> float:
+            """Return a difference that is large. A score has no zero to tell that by."""
+            doubt = next((t.error[1] for t in trials if t.score == least), 0.0)
+            return max(_LARGE * doubt, abs(least) / _LARGE) if judge.names else least
+
+        bracketed, ladder = True, Ladder(score, stage.tried, unit)
         try:
             if settings.step_size is not None:
                 score(settings.step_size)
             else:
-                bracketed = ladder.bracket(stage.guess or _guess(stage, federation.local_steps))
+                guess = stage.guess or _guess(stage, federation.local_steps)
+                bracketed = ladder.bracket(guess or ladder.scan(_DECADES))
                 if stage.final or any(trial.status == REACHED for trial in trials):
                     ladder.refine()
         except SettingError as error:
@@ -126,52 +136,61 @@ def lengths_up_to(request: Request, rounds: int, per_doubling: int) -> list[Leng
     return [request.length(each) for each in sorted(found) if each >= (request.tail or 1)]
 
 
-def is_under(error: scores.Estimate, target: float) -> bool:
+def is_under(error: Estimate, target: float) -> bool:
     """Say whether an error is under `target` by more than luck."""
     return _bound(error) <= target
 
 
-def _bound(error: scores.Estimate) -> float:
+def _bound(error: Estimate) -> float:
     return error[0] + _MARGIN * error[1]
 
 
-def _guess(stage: Stage, local_steps: int) -> float:
+def _guess(stage: Stage, local_steps: int) -> float | None:
     """Return a step size that forgets the start in time, if the stiffest client allows it."""
-    slowest = stage.optimum.smallest_curvature * local_steps * stage.rounds / _FORGETTING
-    return 1 / max(stage.optimum.largest_curvature, slowest)
+    if (optimum := stage.optimum) is None:
+        return None
+    slowest = optimum.smallest_curvature * local_steps * stage.rounds / _FORGETTING
+    return 1 / max(optimum.largest_curvature, slowest)
 
 
-def _trial(problem: Problem, request: Request, stage: Stage, rounds: int) -> Trial:
-    runs, optimum, target = Runs(problem, request.correction), stage.optimum, stage.goal.target
-    chains = stage.effort.chains(runs, stage.rounds, request.chains)
-    lengths = [request.length(rounds)]
-    if target is not None:
+def _trial(runs: Runs, stage: Stage, rounds: int) -> Trial:
+    request, judge, goal, step_size = runs.request, runs.judge, stage.goal, runs.problem.step_size
+    chains, lengths = stage.effort.chains(runs, stage.rounds), [request.length(rounds)]
+    if goal.target is not None:
         lengths = lengths_up_to(request, rounds, _LENGTHS_PER_DOUBLING)
-    simulated = runs.errors(lengths, chains, request.seed, request.compile, _SHORT_BLOCK)
     path: list[tuple[int, float]] = []
     try:
-        for (done, _), errors in zip(lengths, simulated, strict=True):
-            error = stage.goal.error(errors, optimum.fit)
+        for tally in runs.fill(
+            [Tally(each, judge) for each in lengths], chains, None, _SHORT_BLOCK
+        ):
+            if tally.lost:  # a setting that sometimes blows up is none to recommend
+                return Trial(step_size, DIVERGED, message=runs.blow_ups(tally))
+            error, (done, tail) = tally.estimate(goal.metric), tally.length
             path.append((done, _bound(error)))
-            if target is not None and is_under(error, target):
+            if goal.target is not None and is_under(error, goal.target):
                 break
     except DivergenceError as diverged:
-        return Trial(problem.step_size, DIVERGED, message=str(diverged))
-    if target is None:
-        floor = max(optimum.error, _ROUND_OFF * float(optimum.point.norm()))
-        if stage.goal.in_se and optimum.fit is not None:
-            floor /= optimum.fit.stderr.min()
-        status, score = COMPLETED, max(error[0], floor)
-    elif is_under(error, target):
-        status, score = REACHED, _crossing(path, target)
+        return Trial(step_size, DIVERGED, message=str(diverged))
+    if goal.target is None:
+        status, score = COMPLETED, max(goal.sign * error[0], _floor(judge, goal))
+    elif is_under(error, goal.target):
+        status, score = REACHED, _crossing(path, goal.target)
     else:
-        status, score = MISSED, done * _bound(error) / target
+        status, score = MISSED, done * _bound(error) / goal.target
     gradients, rows = work_per_round(runs)
-    rmse, worst = scores.root_mean_square(errors), scores.worst_coefficient(errors, optimum.fit)
-    numbers = {"rounds": done, "tail": request.length(done)[1], "rmse": rmse[0]}
-    numbers |= {"rmse_stderr": rmse[1], "worst_se": worst[0], "worst_se_stderr": worst[1]}
+    numbers: dict[str, float] = {"rounds": done, "tail": tail}
+    for name in (RMSE, WORST_SE, *judge.names):
+        numbers[name], numbers[f"{name}_stderr"] = tally.estimate(name)
     numbers |= {"models": len(runs.dynamics), "gradients": gradients * done, "rows": rows * done}
-    return Trial(problem.step_size, status, score, error, numbers | {"chains": chains})
+    return Trial(step_size, status, score, error, numbers | {"chains": chains})
+
+
+def _floor(judge: Judge, goal: Goal) -> float:
+    """Return the error under which round-off decides, so that all are alike."""
+    if judge.names or judge.optimum is None:
+        return -math.inf
+    floor = max(judge.optimum.error, _ROUND_OFF * float(judge.centre.norm()))
+    return floor / judge.fit.stderr.min() if judge.fit and goal.metric == WORST_SE else floor
 
 
 def _crossing(path: list[tuple[int, float]], target: float) -> float:

@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-import numpy as np
-
 from fedbias._base import errors, validate
 from fedbias._base.errors import (
     BudgetWarning,
@@ -17,28 +15,30 @@ from fedbias._base.errors import (
 )
 from fedbias._base.formatting import with_error
 from fedbias._base.progress import Progress
-from fedbias._base.settings import ForecastSettings
+from fedbias._base.settings import MOST_ROUNDS, ForecastSettings
 from fedbias._base.threads import engine_access
 from fedbias._contracts import registry
 from fedbias._contracts.plugin import shown_options
 from fedbias._contracts.row_noise import RowNoise
-from fedbias._model.optimum.search import Optimum
 from fedbias._model.problem import Problem
-from fedbias._results.forecast import BIAS, SPREAD, START, Forecast
+from fedbias._results.forecast import BIAS, SPREAD, START, WORST_SE, Forecast
 from fedbias._results.tuning import Tuning
 from fedbias._verbs.sweep.task import FAILED, REFUSED
 from fedbias._verbs.sweep.workers import check_executor
 
-from . import scores
 from .choices import Choice, expand_choices, rank, usual_choices
+from .effort import work_per_round
 from .forecast import EFFORT, forecast_of
+from .judge import Judge
 from .race import Race
 from .request import read_request
 from .runs import Runs
-from .search import COMPLETED, DIVERGED, MISSED, REACHED, Goal, is_under, lengths_up_to
+from .search import COMPLETED, DIVERGED, MISSED, REACHED, Goal, Trial, is_under, lengths_up_to
+from .tally import Estimate, Tally
 
 _LENGTHS_PER_DOUBLING = 32  # at which the confirmation looks for the target: one every 2%
 _OVERTIME = 4  # times the search's rounds, that the confirmation may take
+_ANY_STEP = 1e-3  # at which a round's rows are counted
 _REMEDIES = {
     START: "allow more rounds, or list more local_steps",
     BIAS: "list a cure as method=, or a smaller step_size, or another algorithm",
@@ -48,22 +48,28 @@ _REMEDIES = {
 
 def tune(
     *,
+    rows: float | None = None,
     target: float | None = None,
     target_se: float | None = None,
+    metric: str | None = None,
+    maximize: bool = False,
     choices: Literal["usual"] | None = None,
     settings: Iterable[Mapping[str, Any]] | None = None,
     executor: concurrent.futures.Executor | None = None,
     **shared: Any,
 ) -> Tuning:
-    """Find the settings with the least error after `rounds`, or the fewest rounds to a target.
+    """Find the settings with the least error on a budget, or the fewest rounds to a target.
 
     The step size is searched unless it is given. The winner's forecast is made on fresh noise,
     since the best of many noisy scores flatters itself.
 
     Args:
+        rows: A budget of rows read, in place of `rounds`. Each choice gets the rounds that it pays.
         target: The rmse to get under. `rounds`, if given too, is then the most to consider.
         target_se: For a table, in its place: the rmse of the worst coefficient, in the pooled
             fit's standard errors.
+        metric: The score of `evaluate` to compare by: by default its only one, or else "loss".
+        maximize: Whether more of that score is better, as of an accuracy.
         choices: "usual" compares FedAvg and SCAFFOLD, local steps and epochs, batch sizes up to
             full, and the cures; a table's are ranked by the worst coefficient's error in standard
             errors. What `shared` gives is not varied.
@@ -89,79 +95,117 @@ def tune(
     with engine_access():
         compared = expand_choices(settings, shared)
         request = compared[0].request
-        goal = _read_goal(target, target_se, request.rounds)
-        optimum = compared[0].federation.optimum
-    if choices is not None and goal.target is None:
-        goal = Goal(in_se=scores.has_standard_errors(optimum.fit))
-    if goal.in_se and not scores.has_standard_errors(optimum.fit):
-        raise SettingError(
-            "target_se needs an objective that was built from a table, and whose pooled fit has "
-            "standard errors; give the rmse as target."
-        )
+        target = _read_target(target, target_se, rows, compared)
+        judge = Judge(compared[0].federation, request.evaluate)
+        metric = judge.metric(metric, validate.flag("maximize", maximize))
+        if target_se is not None and not judge.has_standard_errors:
+            raise SettingError(
+                "target_se needs an objective that was built from a table, and whose pooled fit "
+                "has standard errors; give the rmse as target."
+            )
+        usual = choices and judge.has_standard_errors and not judge.names and target is None
+        goal = Goal(WORST_SE if usual or target_se else metric, target, -1 if maximize else 1)
+        for choice in compared:
+            choice.rounds = request.rounds or 0
+            if rows is not None:
+                _spend(validate.positive("rows", rows), choice, judge)
     with Progress(request.progress) as bar:
-        race = Race(compared, goal, optimum, executor, bar)
-        race.hold(request.rounds)
+        race = Race(compared, goal, judge.optimum, executor, bar)
+        race.hold()
     with engine_access():
-        winner, given, found, status = _confirmed(compared, goal, optimum)
+        winner, given, found, status = _confirmed(compared, goal, judge)
     for category, message in dict.fromkeys(map(tuple, race.warnings)):
         warn(message, getattr(errors, category))
     notes = []
     if status == MISSED:
-        notes.append(_limit(found, goal, optimum))
+        notes.append(_limit(found, goal, judge))
         warn(notes[-1], BudgetWarning)
     if not winner.bracketed:
         notes.append(
-            f"The error still fell at step_size={given['step_size']:g}, where the search ended. "
+            f"The result still improved at step_size={given['step_size']:g}, the search's last. "
             "If the start is the optimum, no step is best; give the start that a real run has."
         )
         warn(notes[-1], DiagnosticWarning)
+    labels = {"schedule": winner.described["schedule"]} if "schedule" in given else {}
     result = Tuning(
         forecast=found,
         status=status,
         message=" ".join(notes),
-        target=None if goal.in_se else goal.target,
-        target_se=goal.target if goal.in_se else None,
-        _chosen={name: _plain(value) for name, value in given.items()},
+        target=None if target_se else target,
+        target_se=target if target_se else None,
+        rows=None if rows is None else float(rows),
+        metric=goal.metric,
+        maximize=maximize,
+        _chosen={name: _plain(value) for name, value in given.items()} | labels,
         _trials=_rows(compared),
-        _in_se=goal.in_se,
         _in_full=_in_full(winner, found),
     )
     return result._holding(given)
 
 
-def _read_goal(target: object, target_se: object, rounds: int | None) -> Goal:
+def _read_target(
+    target: object, target_se: object, rows: object, choices: list[Choice]
+) -> float | None:
+    """Return the target, if one is given, having checked that the question is a whole one."""
+    rounds = choices[0].request.rounds
     if target is not None and target_se is not None:
         raise SettingError("Give either target or target_se, not both.")
-    if target_se is not None:
-        return Goal(validate.positive("target_se", target_se), in_se=True)
-    if target is not None:
-        return Goal(validate.positive("target", target))
-    if rounds is None:
-        raise SettingError("Tuning needs rounds, as a budget, or a target for the error.")
-    return Goal()
+    if target is None and target_se is None:
+        if rounds is None and rows is None:
+            raise SettingError("Tuning needs rounds, as a budget, or a target, or rows.")
+        if rounds is not None and rows is not None:
+            raise SettingError("Give either rounds or rows as the budget, not both.")
+        return None
+    if rows is not None or any(c.request.evaluate or c.request.schedule for c in choices):
+        raise SettingError(
+            "A target asks for the fewest rounds to a distance, at a constant step size, so it "
+            "goes with neither rows, evaluate nor a schedule; give a budget alone."
+        )
+    name, given = ("target_se", target_se) if target is None else ("target", target)
+    return validate.positive(name, given)
+
+
+def _spend(rows: float, choice: Choice, judge: Judge) -> None:
+    """Give a choice the rounds that `rows` pay for, or else a trial that says why it gets none."""
+    step_size = choice.settings.step_size
+    try:
+        runs = Runs(Problem(choice.federation, step_size or _ANY_STEP), choice.request, judge)
+        if math.isnan(each := work_per_round(runs)[1]):
+            raise SettingError("These gradients read no rows that can be counted; give rounds.")
+        choice.rounds = int(rows / each * (1 + validate.SAME))
+        if not (fewest := choice.request.tail or 1) <= choice.rounds <= MOST_ROUNDS:
+            raise SettingError(
+                f"rows={rows:,.0f} pays for {choice.rounds:,} rounds of {each:,.0f} rows, and this "
+                f"choice needs from {fewest:,} to {MOST_ROUNDS:,}."
+            )
+    except SettingError as error:
+        choice.trials.append(Trial(step_size or math.nan, REFUSED, message=str(error)))
 
 
 def _confirmed(
-    choices: list[Choice], goal: Goal, optimum: Optimum
+    choices: list[Choice], goal: Goal, judge: Judge
 ) -> tuple[Choice, dict[str, Any], Forecast, str]:
     """Return the best choice that holds on fresh noise, its settings, forecast and status."""
     while True:
         choice = min(choices, key=lambda each: rank(each.best))
-        trial = choice.best
+        trial, federation, request = choice.best, choice.federation, choice.request
         if trial.status not in (COMPLETED, REACHED, MISSED):
             raise _nothing_runs(choices)
-        problem = Problem(choice.federation.with_optimum(optimum), trial.step_size)
+        if judge.optimum is not None:
+            federation = federation.with_optimum(judge.optimum)
+        problem = Problem(federation, trial.step_size)
         rounds, given = int(trial.numbers["rounds"]), dict(choice.given)
         try:
             if trial.status == REACHED:
-                if (fewest := _fewest_rounds(problem, choice, goal, rounds)) is None:
+                if (fewest := _fewest_rounds(Runs(problem, request, judge), goal, rounds)) is None:
                     choice.overrule(MISSED, "On fresh noise it missed the target.")
                     continue
                 rounds, given = fewest[0], given | fewest[1]
-            rounds, tail = choice.request.length(rounds)
+            rounds, tail = request.length(rounds)
             given |= {"step_size": trial.step_size, "rounds": rounds, "tail": tail}
             asked = ForecastSettings(**given)
-            found = forecast_of(problem, asked, read_request(asked, choice.federation), rounds)
+            runs = Runs(problem, read_request(asked, federation), judge)
+            found = forecast_of(runs, rounds, asked, survivors=False)
         except DivergenceError as error:
             choice.overrule(DIVERGED, str(error))
             continue
@@ -171,33 +215,24 @@ def _confirmed(
         return choice, given, found, REACHED if met else trial.status
 
 
-def _error(found: Forecast, goal: Goal) -> scores.Estimate:
-    if goal.in_se:
-        return float(found._points.worst_se[-1]), float(found._points.worst_se_stderr[-1])
-    return found.rmse, found.rmse_stderr
+def _error(found: Forecast, goal: Goal) -> Estimate:
+    return getattr(found, goal.metric), getattr(found, f"{goal.metric}_stderr")
 
 
-def _fewest_rounds(
-    problem: Problem, choice: Choice, goal: Goal, expected: int
-) -> tuple[int, dict[str, int]] | None:
+def _fewest_rounds(runs: Runs, goal: Goal, expected: int) -> tuple[int, dict[str, int]] | None:
     """Return the first length that meets the target on the noise that `forecast` will use.
 
     With it come the settings that `forecast` needs to use that noise.
     """
     assert goal.target is not None
-    request = choice.request
-    runs, most = (
-        Runs(problem, request.correction),
-        min(_OVERTIME * expected, request.rounds or math.inf),
-    )
-    chains = EFFORT.chains(runs, expected, request.chains)
-    lengths = lengths_up_to(request, int(most), _LENGTHS_PER_DOUBLING)
-    lengths = [length for length in lengths if _OVERTIME * length[0] >= expected]
-    simulated = runs.errors(lengths, chains, request.seed, request.compile)
-    for (rounds, _), found in zip(lengths, simulated, strict=True):
-        if is_under(goal.error(found, problem.optimum.fit), goal.target):
-            usual = EFFORT.chains(runs, rounds, request.chains)
-            return rounds, {} if chains == usual else {"chains": chains}
+    chains = EFFORT.chains(runs, expected)
+    most = min(_OVERTIME * expected, runs.request.rounds or math.inf)
+    lengths = lengths_up_to(runs.request, int(most), _LENGTHS_PER_DOUBLING)
+    tallies = [Tally(each, runs.judge) for each in lengths if _OVERTIME * each[0] >= expected]
+    for tally in runs.fill(tallies, chains):
+        if is_under(tally.estimate(goal.metric), goal.target):
+            rounds = tally.length[0]
+            return rounds, {} if chains == EFFORT.chains(runs, rounds) else {"chains": chains}
     return None
 
 
@@ -210,27 +245,28 @@ def _nothing_runs(choices: list[Choice]) -> Exception:
     return kind(trials[0].message)
 
 
-def _limit(found: Forecast, goal: Goal, optimum: Optimum) -> str:
+def _limit(found: Forecast, goal: Goal, judge: Judge) -> str:
     """Say how near the best choice came, and what holds it back."""
     size, doubt = _error(found, goal)
-    reached = (with_error(size, doubt) if doubt else f"{size:.3g}") + " SEs" * goal.in_se
+    reached = (with_error(size, doubt) if doubt else f"{size:.3g}") + " SEs" * (
+        goal.metric == WORST_SE
+    )
     said = f"No choice is clearly under the target of {goal.target:g}; the best came to {reached} "
     said += f"in {found.rounds:,} rounds."
-    if found.rmse <= math.sqrt(len(found.bias)) * _round_off(found, optimum):
+    optimum, points = judge.optimum, found._points
+    assert optimum is not None
+    # The error that rounding alone can leave in a coordinate, over the whole run.
+    round_off = optimum.error + optimum.precision * found.rounds * float(judge.centre.abs().max())
+    if points.rmse[-1] <= math.sqrt(len(found.std)) * round_off:
         return f"{said} That is as near as round-off allows; raise the target."
     parts = {name: size for name, (size, _) in found._parts().items()}
     if math.isnan(parts[BIAS]):
-        if parts[SPREAD] < np.linalg.norm(found.bias):
+        if parts[SPREAD] < points.bias[-1]:
             return f"{said} It is limited by {START} or by the {BIAS}; {_REMEDIES[START]}."
         parts = {SPREAD: parts[SPREAD]}
     largest = max(parts, key=parts.__getitem__)
     name = largest if largest == START else f"the {largest}"
     return f"{said} It is limited by {name}, {parts[largest]:.3g}; {_REMEDIES[largest]}."
-
-
-def _round_off(found: Forecast, optimum: Optimum) -> float:
-    """Return the error that rounding alone can leave in a coordinate, over the whole run."""
-    return optimum.error + optimum.precision * found.rounds * float(abs(found.optimum).max())
 
 
 def _rows(choices: list[Choice]) -> list[dict[str, Any]]:
@@ -268,4 +304,6 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
     return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,123 @@
+"""The repetitions of a run that `explain` makes, each with one thing changed."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedbias._base.random.stream import Stream
+from fedbias._base.settings import FederationSettings
+from fedbias._contracts.algorithm import Algorithm, State
+from fedbias._contracts.calls import blaming, overrides
+from fedbias._contracts.objective import Objective, RowObjective
+from fedbias._contracts.round import Round, Step
+from fedbias._contracts.row_noise import RowNoise
+from fedbias._model.federation import resolve
+from fedbias._model.problem import Problem
+from fedbias._results import explanation as row
+from fedbias._verbs.debias.cures import Cure
+from fedbias._verbs.sweep.grid import seed_of
+
+from .judge import Judge
+from .request import Correction, Length, Request
+from .runs import Runs
+
+_DEALS = 8  # of the rows: one deal's luck would be in no standard error
+
+
+class Change(NamedTuple):
+    """Runs of `rounds` rounds, which are built for each of so many `deals` of the rows."""
+
+    runs: Callable[[int], Runs]
+    rounds: int
+    deals: int = 1
+
+
+class _Centralised(Algorithm):
+    """SGD, each of whose steps takes the weighted mean gradient of all the clients' batches."""
+
+    def forward(self, state: State, round_: Round) -> State:
+        def step(theta: Tensor, index: Step) -> Tensor:
+            return theta - round_.step_size * round_.average(round_.gradient(theta, index))
+
+        return {"x": round_.repeat(step, state["x"])[0]}
+
+
+class _Alike(Objective):
+    """The clients of `unlike`, each with the mean objective of them all."""
+
+    def __init__(self, unlike: Objective) -> None:
+        super().__init__(unlike.dim, unlike.clients)
+        self.unlike, self.weights = unlike, unlike.weights
+
+    def forward(self, theta: Tensor) -> Tensor:
+        each = torch.stack([self.unlike(x.repeat(len(theta), 1)) for x in theta])
+        return each.mean(1) if self.weights is None else self.weights @ each
+
+
+def changes(runs: Runs, length: Length) -> dict[str, Change | str]:
+    """Return each change that changes anything, by its row's name; or why it cannot be made."""
+    federation, (rounds, tail) = runs.problem.federation, length
+    objective, noise, steps = federation.objective, federation.noise, federation.steps
+    request = dataclasses.replace(runs.request, tail=tail)
+    names = [item.name for item in dataclasses.fields(FederationSettings)]
+    same = {
+        name: getattr(federation, name) for name in names if name not in ("local_steps", "optimum")
+    }
+    same |= {"local_steps": steps, "start": runs.start, "optimum": federation.given_optimum}
+
+    def build(
+        asked: Request = request, factor: float = 1, moved: bool = False, **settings: Any
+    ) -> Runs:
+        other = resolve(FederationSettings(**same | settings))
+        judge = runs.judge
+        if moved and not judge.names:
+            judge = Judge(other, None)
+        return Runs(Problem(other, runs.problem.step_size), asked, judge, factor)
+
+    def change(length: int = rounds, **differences: Any) -> Change:
+        return Change(lambda _: build(**differences), length)
+
+    def dealt(deal: int) -> Runs:
+        assert isinstance(objective, RowObjective)
+        seed, rows = seed_of(request.seed, {"deal": deal}), len(objective.owner)
+        order = Stream(seed, device=federation.device).uniform((rows,)).argsort()
+        with blaming(objective, "dealt"):
+            other = objective.dealt(order)
+        # Unless all rows weigh the same, dealing them moves the optimum.
+        per_row = runs.plain.weights[:, 0] / objective.sizes
+        moved = not torch.allclose(per_row, per_row[:1], atol=0)
+        return build(dataclasses.replace(request, seed=seed), moved=moved, objective=other)
+
+    everyone: dict[str, Any] = {"participation": None, "sampling": "uniform"}
+    found: dict[str, Change | str] = {}
+    found[row.CENTRALISED] = change(
+        asked=dataclasses.replace(request, correction=Correction(Cure(), request.correction.ratio)),
+        algorithm=_Centralised(),
+        local_steps=round(float(runs.plain.steps.mean())),
+        **everyone,
+    )
+    if (objective.clients or 1) > 1:
+        found[row.LIKE_CLIENTS] = change(objective=_Alike(objective))
+        if isinstance(objective, RowObjective) and overrides(objective, RowObjective, "dealt"):
+            found[row.LIKE_CLIENTS] = Change(dealt, rounds, _DEALS)
+        elif isinstance(noise, RowNoise):
+            found[row.LIKE_CLIENTS] = f"{type(objective).__name__} does not define dealt(order)."
+    if federation.participation is not None:
+        found[row.EVERYONE] = change(**everyone)
+    if isinstance(noise, RowNoise):
+        larger = copy.copy(noise)
+        larger.size = 2 * noise.size
+        found[row.DOUBLE_BATCH] = change(noise=larger)
+    elif not federation.sampler.draws_innovations:
+        found[row.DOUBLE_BATCH] = f"{type(noise).__name__} does not say what its batch is."
+    elif not runs.plain.federation.sampler.is_silent():
+        found[row.DOUBLE_BATCH] = change(factor=math.sqrt(0.5))
+    if tail < rounds // 2:
+        found[row.AVERAGED] = change(asked=dataclasses.replace(request, tail=rounds // 2))
+    found[row.TWICE_AS_LONG] = change(2 * rounds)
+    return found
