@@ -9,6 +9,7 @@ from . import (  # type: ignore[attr-defined]
     theory as theory,
     validate as validate,
 )
+from ._analysis.derive.derive import derive as derive
 from ._analysis.predict.expand import expand as expand
 from ._analysis.predict.predict import predict as predict
 from ._base.errors import (
@@ -49,6 +50,7 @@ from ._contracts.row_noise import RowNoise as RowNoise
 from ._results.audit import Audit as Audit
 from ._results.checkpoint import Checkpoint as Checkpoint
 from ._results.debiased import Debiased as Debiased
+from ._results.exact_law import ExactLaw as ExactLaw
 from ._results.expansion import Expansion as Expansion, Term as Term
 from ._results.explanation import Explanation as Explanation
 from ._results.forecast import Forecast as Forecast

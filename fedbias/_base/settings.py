@@ -139,6 +139,19 @@ class ExpandSettings(FederationSettings):
     )
 
 
+@dataclass(frozen=True)
+class DeriveSettings:
+    """An exact law."""
+
+    algorithm: str | Algorithm = setting("scaffold", "plugin", "The federated optimiser.")
+    _: dataclasses.KW_ONLY
+    symbols: Sequence[str] | None = setting(
+        None, "many", "The options to keep as symbols, by name."
+    )
+    order: int = setting(2, "number", "The highest power of γ and of 1/N, up to 4.")
+    local_steps: int | None = setting(None, "steps", "H, if it is to be a number and no symbol.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ProblemSettings(FederationSettings):
     """A method at one step size."""
@@ -276,7 +289,7 @@ def takes(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, 
     def decorate(function: Callable[[S], R]) -> Callable[P, R]:
         @functools.wraps(function)
         def verb(*args: P.args, **kwargs: P.kwargs) -> R:
-            if args:
+            if len(args) > sum(not item.kw_only for item in fields):
                 raise SettingTypeError(f"{function.__name__}() takes its settings by keyword only.")
             check_names(function.__name__, kwargs, [item.name for item in fields])
             return function(settings(*args, **kwargs))

@@ -26,7 +26,8 @@ def real(name: str, value: object) -> float:
         raise SettingTypeError(f"{name} must be a number, not {value!r}.")
     if not math.isfinite(value):
         raise SettingError(f"{name} must be finite, not {value}.")
-    return float(value)
+    # An option that `derive` follows exactly must stay what it is.
+    return value if isinstance(value, float) and hasattr(value, "ledger") else float(value)
 
 
 def positive(name: str, value: object) -> float:

@@ -13,6 +13,7 @@ import typer
 from fedbias._base.errors import Interrupted, SettingError
 from fedbias._base.settings import (
     DebiasSettings,
+    DeriveSettings,
     ExpandSettings,
     ExplainSettings,
     ForecastSettings,
@@ -77,7 +78,8 @@ def _verb(
 
     A verb that takes lists has `more`, which gives its own keywords from the settings and options.
     """
-    options = o.of_settings(settings) + _DATA + own + _COMMON
+    data = _DATA if hasattr(settings, "objective") else []
+    options = o.of_settings(settings) + data + own + _COMMON
     fields = [item.name for item in dataclasses.fields(settings) if item.name not in _ONE_VALUE]
 
     @app.command(name, help=summary)
@@ -97,7 +99,7 @@ def _verb(
             with contextlib.redirect_stdout(sys.stderr):
                 parsing.load_plugin_files(extra.get("plugin", ()))
                 values = parsing.build_plugins(parsing.spell_out(values))
-                output.check_units(extra, bool(given["data"]))
+                output.check_units(extra, bool(given.get("data")))
                 try:
                     result = (
                         _call(verb, values | more(values, extra), extra) if more else verb(**values)
@@ -141,6 +143,7 @@ def _tune(values: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 _verb("run", "Measure the bias by simulation.", RunSettings, o.FIGURE)
 _verb("predict", "Predict the bias from derivatives.", PredictSettings, o.FIGURE)
 _verb("expand", "Find the bias as a series in the step size and 1/N.", ExpandSettings, [])
+_verb("derive", "Derive the bias as an exact formula.", DeriveSettings, [])
 _verb("debias", "Remove the bias, and measure what remains.", DebiasSettings, o.FIGURE)
 _verb(
     "sweep",

@@ -1,5 +1,7 @@
 """The contract of an algorithm."""
 
+from typing import Any, Self
+
 from torch import Tensor
 
 from .plugin import Plugin
@@ -30,6 +32,13 @@ class Algorithm(Plugin):
     extra_draws: int = 0
     supports_unequal_steps: bool = False
     supports_partial_participation: bool = False
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Keep the constructor's arguments, so that `derive` can call it again with symbols."""
+        self = super().__new__(cls)
+        vars(self)["_arguments"] = args, kwargs
+        return self
 
     def init(self, x: Tensor, clients: int) -> State:
         """Return the state of a run that starts at `x`, (dim,)."""

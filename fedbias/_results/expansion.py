@@ -17,7 +17,6 @@ from fedbias._base.validate import Array
 
 from .base import headline
 from .blocks import Block, Note
-from .formula import Latex, Text
 from .units import IN_UNITS, WORKING, Convertible
 
 
@@ -51,7 +50,9 @@ class Term(Record):
     @property
     def monomial(self) -> str:
         """The term's powers of γ and N as text, such as "γ²/N"."""
-        return Text().monomial(*self._orders)
+        from .formula import monomial, text
+
+        return text(monomial(*self._orders))
 
     @property
     def _orders(self) -> tuple[int, int]:
@@ -138,20 +139,30 @@ class Expansion(Convertible):
 
     def formula(self, coordinate: int = 0) -> str:
         """Return one coordinate's series; a † marks the leading order in the noise."""
-        return Text(self.in_steps).series(self.terms, coordinate)
+        return self._series(coordinate)
 
     def to_latex(self, units: str | None = None, columns: Sequence[str] | None = None) -> str:
         """Return every coordinate's series, rounded to its errors, in amsmath's `align*`."""
-        if columns is not None:
-            raise SettingError("A law is written as formulas, so it has no columns to choose.")
-        many, terms = len(self.coordinates) > 1, self._shown(units).terms
-        lines = [
-            r"\operatorname{bias}"
-            + (rf"_{{\text{{{escape_latex(name)}}}}}" if many else "")
-            + f" &= {Latex(self.in_steps).series(terms, index)}"
+        from .formula import aligned
+
+        many, shown = len(self.coordinates) > 1, self._shown(units)
+        lines = {
+            r"\operatorname{bias}" + rf"_{{\text{{{escape_latex(name)}}}}}" * many: shown._series(
+                index, for_latex=True
+            )
             for index, name in enumerate(self.coordinates)
-        ]
-        return "\\begin{align*}\n" + " \\\\\n".join(lines) + "\n\\end{align*}\n"
+        }
+        return aligned(lines, columns)
+
+    def _series(self, index: int, for_latex: bool = False) -> str:
+        from .formula import in_steps, series
+
+        terms = []
+        for (j, k), group in itertools.groupby(self.terms, lambda term: term._orders):
+            each = list(group)
+            parts = [(t.value[index], t.error[index], t.local_order) for t in each]
+            terms.append((j, k, in_steps(parts, self.in_steps), each[0].complete))
+        return series(terms, for_latex)
 
     def _converted(self, matrix: Array) -> Self:
         def converted(term: Term) -> Term:
@@ -178,6 +189,8 @@ class Expansion(Convertible):
         return f"Bias law of {headline(self.settings)}"
 
     def _blocks(self) -> Iterator[Block]:
+        from .formula import monomial, text
+
         many = len(self.coordinates) > 1
         for index, name in enumerate(self.coordinates):
             yield Note(f"bias{f'[{name}]' if many else ''} = {self.formula(index)}")
@@ -187,7 +200,7 @@ class Expansion(Convertible):
         yield Note(f"{errors} errors are below {max(t.error.max() for t in self.terms):.0e}.")
         factor, power = self._meeting() if self.in_clients and not self.in_steps else (0.0, 0)
         if 0 < factor < math.inf:
-            step = f"{'/' if power < 0 else ' '}{Text().power('γ', abs(power))}" if power else ""
+            step = f"{'/' if power < 0 else ' '}{text(monomial(abs(power), 0))}" if power else ""
             yield Note(f"More clients stop helping near N = {factor:.4g}{step}.")
         if self.coordinates != ("x",):
             yield Note(self._units_note() or f"Coefficients are {IN_UNITS[WORKING]}.")

@@ -18,6 +18,7 @@ from .audit import Audit
 from .base import Report
 from .checkpoint import Checkpoint
 from .debiased import Debiased
+from .exact_law import ExactLaw
 from .expansion import Expansion, Term
 from .explanation import Explanation
 from .forecast import Curve, Forecast
@@ -38,7 +39,7 @@ _RESULTS = (Result, Debiased, Prediction, Expansion, InterceptFit, Summary, Extr
 _KINDS: dict[str, type] = {
     cls.__name__: cls for cls in (*_RESULTS, Checkpoint, Diagnostic, Moment, PooledFit, Term)
 }
-_KINDS |= {cls.__name__: cls for cls in (Audit, Forecast, Curve, Tuning, Explanation)}
+_KINDS |= {cls.__name__: cls for cls in (Audit, Forecast, Curve, Tuning, Explanation, ExactLaw)}
 
 
 def save(result: "Record | pd.DataFrame | np.ndarray", path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,1 @@
+"""Exact bias laws, from an algorithm's own round and with no floating point."""
