@@ -12,13 +12,22 @@ from fedbias._contracts import registry
 
 FOLDER = Path(__file__).with_name("reference")
 PACKAGES = ("algorithms", "objectives", "noise", "estimators", "data", "plot", "theory", "validate")
-VERBS = ("run", "predict", "expand", "debias", "forecast", "tune", "sweep", "trajectory")
+VERBS = ("run", "predict", "expand", "derive", "debias", "forecast", "tune", "sweep", "trajectory")
 # What a reader wants first. The other names follow, in the alphabet's order.
 FIRST = (
     *VERBS,
     *("summarize", "richardson", "jackknife", "fit_intercept", "save", "load"),
     *("Result", "Debiased", "Prediction", "Expansion", "Term", "Forecast", "Tuning", "Summary"),
-    *("Algorithm", "State", "Round", "Objective", "RowObjective", "Noise", "AdditiveNoise"),
+    *(
+        "ExactLaw",
+        "Algorithm",
+        "State",
+        "Round",
+        "Objective",
+        "RowObjective",
+        "Noise",
+        "AdditiveNoise",
+    ),
     *("RowNoise", "Stream", "Estimator", "Window", "Context"),
 )
 FOR_PLUGINS = ("Stream", "State", "tally", "check")  # besides those of fedbias._contracts

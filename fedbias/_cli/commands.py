@@ -88,9 +88,12 @@ def _verb(
         with reporting(options):
             from . import output, parsing
 
-            if files and not given["data"]:
+            if files and not given.get("data"):
                 raise SettingError(f"{files[0]!r} belongs to no option; a table follows --data.")
-            given["data"] = [*(given["data"] or ()), *(files or ())]  # a shell expands --data *.csv
+            given["data"] = [
+                *(given.get("data") or ()),
+                *(files or ()),
+            ]  # a shell expands --data *.csv
             values = parsing.read_options(options, given, [*fields, *_AXES] if more else [])
             output.check_destinations(values)
             extra = {x.name: values.pop(x.name) for x in own + _COMMON if x.name in values}
@@ -99,7 +102,7 @@ def _verb(
             with contextlib.redirect_stdout(sys.stderr):
                 parsing.load_plugin_files(extra.get("plugin", ()))
                 values = parsing.build_plugins(parsing.spell_out(values))
-                output.check_units(extra, bool(given.get("data")))
+                output.check_units(extra, bool(given["data"]))
                 try:
                     result = (
                         _call(verb, values | more(values, extra), extra) if more else verb(**values)

@@ -132,10 +132,8 @@ class ExactLaw(Report):
         return formulas | {"conditions": list(map(str, self.conditions))} | super()._values()
 
     def _title(self) -> str:
-        steps = self.settings["local_steps"]
-        return f"Exact bias law of {self.settings['algorithm']}" + f" at H = {steps}" * (
-            steps != "H"
-        )
+        name, steps = self.settings["algorithm"], self.settings["local_steps"]
+        return f"Exact bias law of {name}{'' if steps == 'H' else f' at H = {steps}'}"
 
     def _blocks(self) -> Iterator[Block]:
         from .formula import monomial, text

@@ -18,8 +18,8 @@ _SIGNS = {"-": "−", ">=": "≥", "<=": "≤", ")*(": ")(", "*": " "}
 _MOST_DIGITS = 6
 _LARGEST_DENOMINATOR = 10_000
 _COINCIDENCE = 0.01  # about the chance that any number lies so near so simple a fraction
-_NODES = ("Add", "Mul", "Pow", "GreaterThan", "LessThan", "StrictGreaterThan", "StrictLessThan")
-_NODES += ("Equality", "Unequality")
+_RELATIONS = ("Equality", "Unequality", "GreaterThan", "LessThan")
+_NODES = ("Add", "Mul", "Pow", *_RELATIONS, "StrictGreaterThan", "StrictLessThan")
 
 Tree = list[Any]  # ["Symbol", name], ["Rational", p, q], or the name of a node and its operands
 

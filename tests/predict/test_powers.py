@@ -30,7 +30,7 @@ def law_of(coefficient, error=1e-9):
 def test_a_short_sum_of_powers_is_found_and_written():
     law = law_of(lambda h: -(h - 1) * (5 * h - 1) / (24 * h))
     assert law.formula() == "−(5H/24 − 1/4 + 1/(24H)) γ² + …"
-    assert r"-\left(\frac{5H}{24} - \frac{1}{4} + \frac{1}{24H}\right) \gamma^{2}" in law.to_latex()
+    assert r"-\left(\frac{5 H}{24} - \frac{1}{4} + \frac{1}{24 H}\right) \gamma" in law.to_latex()
     assert law.at(40).coefficient(2)[0] == pytest.approx(-39 * 199 / 960)
     assert law.powers(2).keys() == {-1, 0, 1}
     assert law_of(lambda h: np.pi * h**2).formula() == "(3.14159 H²) γ² + …"
@@ -62,7 +62,7 @@ def test_latex_is_rounded_to_the_errors_and_keeps_names_as_text():
         law_of(float), terms=(term,), in_steps=False, coordinates=("a_$", "b")
     )
     assert law.to_latex().splitlines()[1:3] == [
-        r"\operatorname{bias}_{\text{a\_\$}} &= -1.23 \times {10^{-7}}{}^{\dagger} "
+        r"\operatorname{bias}_{\text{a\_\$}} &= -1.23 \cdot 10^{-7}{}^{\dagger} "
         r"\frac{\gamma}{N} + \cdots \\",
         r"\operatorname{bias}_{\text{b}} &= 0 + \cdots",
     ]

@@ -6,7 +6,7 @@ or a key in a `Ledger`, which holds what it means. So whatever only moves number
 
 import operator
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -18,7 +18,7 @@ from fedbias._base.errors import PredictionError
 from .limits import Budget
 
 # A linear form: each variable's factor, a rational function of the symbols. None is the constant.
-Form = dict[Hashable, FracElement]
+Form = dict[Any, FracElement]
 
 
 def fraction(value: float, single: bool = False) -> Fraction | None:
@@ -146,7 +146,7 @@ def _comparison(relation: str) -> Any:
             return NotImplemented
         if not abs(float(other)) < float("inf"):
             return bool(sympy.Rel(0, float(other), relation))
-        left, right = map(self.ledger.constant, (self, other))
+        left, right = self.ledger.constant(self), self.ledger.constant(float(other))
         if is_number(left - right):
             return bool(sympy.Rel((left - right).as_expr(), 0, relation))
         found = bool(sympy.Rel(float(self), float(other), relation))

@@ -47,7 +47,7 @@ class Series:
             return Series({j: other * v for j, v in self.terms.items()}, self.known, self.budget)
         known = min(self.known + other.lowest, other.known + self.lowest)
         known = min(known, self.lowest + other.lowest + self.budget.length)
-        terms = {}
+        terms: dict[int, FracElement] = {}
         for i, first in self.terms.items():
             for j, second in other.terms.items():
                 if i + j < known:

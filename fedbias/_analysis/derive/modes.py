@@ -67,7 +67,7 @@ def find_modes(algorithm: Algorithm, ledger: Ledger, clients: int, local_steps: 
             state, start = tracer.trace(algorithm, local_steps)
         finally:  # an error after such an operation is only its consequence
             ledger.check(type(algorithm).__name__)
-    rows = [*state, *tracer.points, [{(0, _MEAN): ledger.field.one}]]
+    rows: list[list[Form]] = [*state, *tracer.points, [{(0, _MEAN): ledger.field.one}]]
     if start or any(None in form for row in rows for form in row):
         raise PredictionError(
             f"{type(algorithm).__name__} has no exact law, because its state or its round holds a "
