@@ -23,6 +23,7 @@ from fedbias._base.settings import (
 from fedbias._version import __version__
 
 from . import options as o
+from .audit import audit
 from .messages import INTERRUPTED, prepare_process, reporting
 
 app = typer.Typer(
@@ -185,6 +186,9 @@ def _describe(table: _Files = None, **given: Any) -> None:
             print(f"Wrote {summary} to {path}. It is plain text: read it before you send it.")
         else:
             print(summary.to_json(ascii_only=True), end="")
+
+
+app.command("audit")(audit)
 
 
 @app.command("list")

@@ -124,6 +124,13 @@ DESCRIBE = _panel(
     ("min_cell", "number", "The fewest rows that a class or a level may have. Default: 3."),
     ("output", "text", "The JSON file to write. Default: print the summary."),
 ) + [option for option in TABLE if option.name not in _POOLED]
+AUDIT = _panel(
+    "Options",
+    ("model", "text", "The JSON or CSV file of coefficients that the sites answered."),
+    ("l2", "number", "The ridge penalty that it was trained with. Default: 0."),
+    ("standardize", "flag", "Whether that is on standardised features. Default: as at the sites."),
+    ("corrected", "text", "Write the corrected model to this new file, in the model's form."),
+)
 # --target is the column of a table that a model predicts, so the target error is named in full.
 TUNE = _MANY + _panel(
     "Settings",

@@ -43,12 +43,12 @@ def check_destinations(given: Mapping[str, Any]) -> None:
     if "checkpoint_seconds" in given and "checkpoint" not in given:
         raise SettingError("--checkpoint-seconds has no effect without --checkpoint.")
     taken: dict[Path, str] = {}
-    for name in ("file", "checkpoint", "output", "csv", "figure"):
+    for name in ("file", "checkpoint", "corrected", "output", "csv", "figure"):
         if name in given:
             if (other := taken.setdefault(files.as_path(given[name]).resolve(), name)) != name:
                 other = "the input" if other == "file" else f"--{other}"
                 raise SettingError(f"--{name} and {other} name the same file, {given[name]}.")
-            if name == "checkpoint":
+            if name in ("checkpoint", "corrected"):
                 files.check_writable(given[name])
             elif name != "file":
                 check_output(given[name])

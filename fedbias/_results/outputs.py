@@ -21,7 +21,8 @@ PAGE_START = (
 FIGURE_MARK = "Drawn by fedbias"  # in a figure's metadata
 
 # A CSV file has no place for a mark, so it is told by two quoted names in its first line.
-_COLUMN_PAIRS = (("coordinate", "stderr"), ("coordinate", "bias_stderr"), ("best", "rmse_stderr"))
+_COLUMN_PAIRS = [("coordinate", name) for name in ("stderr", "bias_stderr", "corrected")]
+_COLUMN_PAIRS += [("best", "rmse_stderr")]
 _OURS = re.compile(
     "|".join(
         [

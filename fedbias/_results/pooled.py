@@ -97,7 +97,7 @@ class Biased(Convertible):
         fit, optimum, names = self.fit, self.optimum, self.coordinates
         errors = {"SE": fit.stderr, "robust SE": fit.robust_stderr, "site SE": _by_site(fit, names)}
         columns: Columns = {} if self._is_plan else {"pooled fit": Cells(rounded, optimum)}
-        columns |= {k: Cells(_known, se, se) for k, se in errors.items() if se is not None}
+        columns |= {k: Cells(if_known, se, se) for k, se in errors.items() if se is not None}
         for name, (bias, error) in estimates.items():
             columns |= {} if self._is_plan else {name: Cells(rounded, optimum + bias, error)}
         share = "bias/SE" if len(estimates) == 1 else "remaining/SE"
@@ -112,7 +112,7 @@ class Biased(Convertible):
             for label, shift, spread in (("pooled", 0, 0), (name, bias, error)):
                 with np.errstate(over="ignore", invalid="ignore"):
                     ratio = np.exp(np.where(slopes, optimum + shift, np.nan))
-                    columns[f"{label} {short}"] = Cells(_known, ratio, ratio * spread)
+                    columns[f"{label} {short}"] = Cells(if_known, ratio, ratio * spread)
             meanings.append(f"{short} is the {fit.ratio} for one unit, or against the first level.")
         yield self._by_coordinate(columns)
         yield from map(Note, [*meanings, self._units_note()])
@@ -171,7 +171,8 @@ def _true_rows(fit: PooledFit) -> list[int]:
     return [int(given.get(client["name"], client["kept"])) for client in fit.report["clients"]]
 
 
-def _known(value: float, error: float) -> str:
+def if_known(value: float, error: float) -> str:
+    """Write a number to the place of its error; nothing for NaN."""
     return "" if np.isnan(value) else rounded(value, error)
 
 

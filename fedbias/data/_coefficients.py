@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedbias._base import validate
-from fedbias._base.errors import DataError, SettingTypeError
+from fedbias._base.errors import DataError, SettingTypeError, StorageError
 from fedbias._base.storage import files
 
 from . import _roles
@@ -19,25 +19,15 @@ from ._files import opened
 from ._options import PATH_TYPES
 from ._read import options_of
 from ._sources import is_json, load
-from ._words import clean, fold, quote
+from ._words import clean, fold, level_key, quote
 
 _INTERCEPTS = ("const", "(intercept)")  # as statsmodels and R call it
 
 
 def read_model(model: Any) -> dict[str, float]:
     """Return the coefficients of a mapping, a Series, a JSON file or a two-column table."""
-    pairs: Iterable[tuple[Any, Any]]
-    if isinstance(model, PATH_TYPES):
-        pairs = _json_pairs(model) if is_json(model) else _table_pairs(model)
-    elif hasattr(model, "items"):
-        pairs = model.items()
-    else:
-        raise SettingTypeError(
-            'model must map the names of coefficients to numbers, as in {"intercept": -1.2, '
-            f'"age": 0.03}}, or be the path of a JSON or CSV file, not a {type(model).__name__}.'
-        )
     found: dict[str, tuple[str, float]] = {}
-    for key, value in pairs:
+    for key, value in _pairs(model):
         name = "intercept" if fold(str(key)) in _INTERCEPTS else clean(str(key))
         if fold(name) in found:
             raise DataError(f"The model has the coefficient {quote(name)} twice.")
@@ -47,14 +37,35 @@ def read_model(model: Any) -> dict[str, float]:
     return dict(found.values())
 
 
-def write_model(model: Mapping[str, float], path: str | os.PathLike[str]) -> None:
-    """Write coefficients with all their digits: as JSON if `path` ends so, and else as CSV."""
-    numbers, text = {name: float(value) for name, value in model.items()}, io.StringIO()
+def write_model(model: Mapping[str, float], path: str, like: str) -> None:
+    """Write coefficients in the form, order and spelling of the file `like`; replace nothing."""
+    if is_json(path) != is_json(like) or not path.casefold().endswith((".json", ".csv")):
+        ending = ".json" if is_json(like) else ".csv"
+        raise StorageError(f"Cannot write {path}: it is to be like {like}, so end it in {ending}.")
+    values, text = {level_key(name): value for name, value in model.items()}, io.StringIO()
+    spellings = zip(_pairs(like), read_model(like), strict=True)
+    numbers = {own: values[level_key(name)] for (own, _), name in spellings}
     if is_json(path):
         print(json.dumps(numbers, indent=1, ensure_ascii=False), file=text)
     else:
         csv.writer(text, lineterminator="\n").writerows([("name", "value"), *numbers.items()])
-    files.replace(path, lambda file: file.write(text.getvalue().encode()))
+    files.check_writable(path)
+    target, content = files.as_path(path), text.getvalue().encode()
+    # Nothing tells an earlier correction from a model that took weeks to train.
+    if target.exists() and target.read_bytes() not in (b"", content):
+        raise StorageError(f"Cannot write {path}: what it holds would be lost. Choose a new name.")
+    files.replace(path, lambda file: file.write(content))
+
+
+def _pairs(model: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(model, PATH_TYPES):
+        return _json_pairs(model) if is_json(model) else _table_pairs(model)
+    if hasattr(model, "items"):
+        return list(model.items())
+    raise SettingTypeError(
+        'model must map the names of coefficients to numbers, as in {"intercept": -1.2, '
+        f'"age": 0.03}}, or be the path of a JSON or CSV file, not a {type(model).__name__}.'
+    )
 
 
 def _json_pairs(path: str | os.PathLike[str]) -> Iterable[tuple[str, Any]]:

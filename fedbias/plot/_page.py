@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fedbias._base.formatting import printable
+from fedbias._results.audit import Audit
 from fedbias._results.base import Report, brief, versions
 from fedbias._results.blocks import Columns, Table, html_table
 from fedbias._results.debiased import Debiased
@@ -26,7 +27,7 @@ from fedbias._results.units import ORIGINAL
 
 from ._canvas import HEIGHT, STANDARD_ERRORS, WIDTH
 from ._forecast import explanation, forecast
-from ._results import debiasing, forest, height_of
+from ._results import Drawn, debiasing, forest, height_of
 from ._sweep import bias
 
 _STYLE = """
@@ -98,13 +99,13 @@ def draw(report: Report, kind: str, units: str | None = None) -> Drawing | None:
     A table's coefficients compare only in standard errors, so those are the default.
     """
     run, asked = report.forecast if isinstance(report, Tuning) else report, units
-    if isinstance(run, Result | Prediction | Forecast) and run._usual_units == ORIGINAL:
+    if isinstance(run, Drawn | Forecast) and run._usual_units == ORIGINAL:
         assert run.fit is not None
         units = units or (STANDARD_ERRORS if (run.fit.stderr > 0).all() else None)
     units = asked if isinstance(run, Forecast) and run.metrics else units
-    if isinstance(report, Result | Prediction) and pd.isna(report.bias).any():
+    if isinstance(report, Drawn) and pd.isna(report.bias).any():
         return None
-    height = height_of(report) if isinstance(report, Result | Prediction) else HEIGHT
+    height = height_of(report) if isinstance(report, Drawn) else HEIGHT
     figure = Figure((WIDTH, height), layout="constrained")
     where: dict[str, Any] = {"units": units, "ax": figure.subplots()}
     match report:
@@ -114,6 +115,9 @@ def draw(report: Report, kind: str, units: str | None = None) -> Drawing | None:
         case Result() | Prediction():
             forest(report, **where)
             caption = "The bias and its parts."
+        case Audit():
+            forest(report, **where)
+            caption = "The model less the corrected one."
         case Forecast() | Tuning():
             forecast(report, **where)
             caption = "The error of one run, by its length."

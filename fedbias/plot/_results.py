@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from fedbias._base import formatting
 from fedbias._base.errors import SettingError, SettingTypeError
 from fedbias._base.validate import Array
+from fedbias._results.audit import Audit
 from fedbias._results.debiased import Debiased
 from fedbias._results.prediction import Prediction
 from fedbias._results.result import Result
@@ -20,8 +21,11 @@ from . import _canvas
 from ._canvas import STANDARD_ERRORS, UNITS, Entry, chosen_units, literal
 from ._layout import shown
 
+Drawn = Result | Prediction | Audit
+
 _ROW_POINTS = 9  # the least height of a labelled row
 _MOST_ANNOTATED = 4
+_MOST_SHAPES = 5000  # points, beyond which a vector file holds them as an image
 _WIDEST_BAND = 10  # times the largest bias
 
 
@@ -42,9 +46,7 @@ class _Bias:
         return np.asarray(abs(self.value) if self.ends is None else abs(self.ends).max(0))
 
 
-def forest(
-    result: Result | Prediction, *, units: str | None = None, ax: Axes | None = None
-) -> Axes:
+def forest(result: Drawn, *, units: str | None = None, ax: Axes | None = None) -> Axes:
     """Draw each coordinate's bias with its 95% interval, and its heterogeneity and noise parts.
 
     For a table, a grey band shows one standard error of the pooled fit on either side of zero, and
@@ -53,14 +55,15 @@ def forest(
     Where the coefficients' scales differ widely, the axis is logarithmic on both sides of zero.
 
     Args:
-        result: A `Result`, `Debiased` or `Prediction`.
+        result: A `Result`, `Debiased`, `Prediction` or `Audit`, whose interval is its `error_se`.
         units: For a table: its "original" ones (the default), "standard_errors" of the pooled fit,
             or the optimiser's "working" ones.
         ax: Where to draw; by default a new figure.
     """
-    if not isinstance(result, Result | Prediction):
+    if not isinstance(result, Drawn):
         raise SettingTypeError(
-            f"plot.forest takes a Result, Debiased or Prediction, not {type(result).__name__}."
+            f"plot.forest takes a Result, Debiased or Prediction, or an Audit, "
+            f"not {type(result).__name__}."
         )
     bias, plain = _in_units(result, units)
     ax, labelled = _rows(ax, result)
@@ -72,6 +75,8 @@ def forest(
         entries.append(_points(ax, bias, "debiased", color=red, marker="D", ms=size))
     else:
         name = "predicted bias" if isinstance(result, Prediction) else "bias"
+        if isinstance(result, Audit) and math.isinf(result.error):
+            name = "the way so far; the bias is not known"
         entries.append(_points(ax, bias, name, color="k", ms=size))
     extents = [plain.extent, bias.extent]
     if plain.drift is not None:
@@ -147,7 +152,7 @@ def _finish(ax: Axes, bias: _Bias, reach: Array, entries: list[Entry]) -> None:
     _canvas.legend(ax, entries, above=True)
 
 
-def _in_units(result: Result | Prediction, units: str | None) -> tuple[_Bias, _Bias]:
+def _in_units(result: Drawn, units: str | None) -> tuple[_Bias, _Bias]:
     """Return the bias, and the plain bias, which is the same unless the result is debiased."""
     if not np.isfinite(result.bias).all():
         raise SettingError(
@@ -159,10 +164,16 @@ def _in_units(result: Result | Prediction, units: str | None) -> tuple[_Bias, _B
     if fit is not None and chosen == STANDARD_ERRORS and not ((unit := fit.stderr) > 0).all():
         raise SettingError("The pooled fit has no standard errors, so give units='original'.")
 
+    pooled = None if fit is None else fit.stderr / unit
+    if isinstance(result, Audit):
+        value, slack = result.bias / unit, result.error_se or math.inf
+        half = None if pooled is None or math.isinf(slack) else slack * pooled
+        ends = None if half is None else np.array([value - half, value + half])
+        return (_Bias(value, 0 * value, ends, None, pooled, chosen),) * 2
+
     def scaled(part: Result | Prediction) -> _Bias:
         ends = np.array(part.interval()) / unit if isinstance(part, Result) else None
         drift = None if part.drift is None else part.drift / unit
-        pooled = None if fit is None else fit.stderr / unit
         return _Bias(part.bias / unit, part.stderr / unit, ends, drift, pooled, chosen)
 
     return scaled(result), scaled(result.plain if isinstance(result, Debiased) else result)
@@ -173,12 +184,12 @@ def _estimate(value: float, error: float) -> str:
     return text.replace("-", "−")
 
 
-def height_of(result: Result | Prediction) -> float:
+def height_of(result: Drawn) -> float:
     """Return the inches that a figure of `result` needs."""
     return min(1.8 + (0.4 if isinstance(result, Debiased) else 0.32) * len(result.bias), 24)
 
 
-def _rows(ax: Axes | None, result: Result | Prediction) -> tuple[Axes, slice]:
+def _rows(ax: Axes | None, result: Drawn) -> tuple[Axes, slice]:
     """Return axes with one row per name from the top, and the rows that have room for a label."""
     ax, names = _canvas.axes(ax, height_of(result)), result.coordinates
     labelled = slice(None, None, math.ceil(_ROW_POINTS / _row_points(ax, len(names))))
@@ -200,4 +211,5 @@ def _points(ax: Axes, bias: _Bias, name: str, **style: Any) -> Entry:
     places, style = np.arange(len(bias.value)), {"marker": "o", "linestyle": "", **style}
     if bias.ends is not None:
         ax.hlines(places, *bias.ends, color=style["color"], lw=1.2, gid=f"{name} interval")
+    style["rasterized"] = len(places) > _MOST_SHAPES
     return ax.plot(bias.value, places, gid=name, **style)[0], name

@@ -1,6 +1,7 @@
 """`audit(model, ask)`: the distance, its bound, and the forms of a model."""
 
 import copy
+import itertools
 import json
 import math
 import pickle
@@ -126,18 +127,21 @@ def random_logistic(rng, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("problem", [random_quadratic, random_logistic])
-def test_error_bounds_the_truth(problem, dtype):
-    converged = 0
-    for seed in range(100):
+@pytest.mark.parametrize("seeds", [30, pytest.param(250, marks=pytest.mark.study)])
+@pytest.mark.parametrize("thorough", [True, False])
+def test_error_against_the_truth(thorough, seeds):
+    problems, misses = (random_quadratic, random_logistic), []
+    for problem, dtype, seed in itertools.product(problems, (np.float64, np.float32), range(seeds)):
         model, ask, optimum = problem(np.random.default_rng(seed), dtype)
-        audit = fedbias.audit(model, ask, thorough=True)
-        assert np.linalg.norm(audit.corrected - optimum) <= audit.error, seed
+        audit = fedbias.audit(model, ask, thorough=thorough)
         assert audit.reason in ("", "unfinished", "round-off"), seed
         assert audit.converged == math.isfinite(audit.error)
-        converged += audit.converged
-    assert converged >= 100 / 3  # most of the rest are too flat for the precision
+        if audit.converged:
+            misses.append(np.linalg.norm(audit.corrected - optimum) > audit.error)
+    print(f"{len(misses)} of {4 * seeds} converged, and {sum(misses)} of those missed.")
+    assert len(misses) > 2 * seeds  # the rest are too flat for the precision or the queries
+    # For twenty queries, one very flat direction among ordinary ones looks like none.
+    assert np.mean(misses) <= (0 if thorough else 0.03)
 
 
 def test_a_direction_whose_gradient_is_below_round_off_is_found():

@@ -107,7 +107,8 @@ class Search:
         """Try a step, and keep it if it is better. Return False if it was lost in round-off."""
         new = self._query(self.here.x + self._step())
         old, move, turn = self.here, new.x - self.here.x, new.gradient - self.here.gradient
-        length, slope, bend = float(norm(move)), old.gradient @ move, move @ turn
+        length = float(norm(move))
+        slope, bend = float(old.gradient @ move), float(move @ turn)
         if not math.isfinite(new.loss + bend):
             self._reach = length / _GROWTH
             return True
@@ -123,7 +124,8 @@ class Search:
         if change > 0:  # back to the lowest point of a parabola
             self._reach = length * max(abs(slope) / (change + abs(slope)) / 2, 1 / _GROWTH)
         elif bend > 0:
-            self.here, self._longest = new, max(self._longest, length)
+            self.here = new
+            self._longest = max(self._longest, length)
             self._reach = _GROWTH * self._longest
         else:  # the pairs describe a bowl, and this is none
             self.here, self._reach = new, 4 * length
@@ -135,7 +137,7 @@ class Search:
         if length := float(norm(move := new.x - old.x)):
             before, after = old.gradient @ move, new.gradient @ move
             curvature = (abs(after - before) / length + self._floor()) / length
-            self._flattest = min(self._flattest, curvature)
+            self._flattest = min(self._flattest, float(curvature))
             # A convex loss changes by no less than its slope before a step, and no more than after.
             slack = self._slack(old, new, max(old.eps, _SINGLE)) + _SMALL * abs(before)
             self._convex &= bool(before - slack <= new.loss - old.loss <= after + slack)
