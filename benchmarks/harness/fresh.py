@@ -62,10 +62,11 @@ def _run(problem, cache, settings):
     seconds = time.perf_counter() - imported
     answer = Answer(result.bias, result.stderr, result.chains)
     facts = result.status, str(result.estimator), result.norm, result.norm_stderr
-    return Outcome(imported - start, seconds, _peak(), answer, *facts)
+    return Outcome(imported - start, seconds, peak(), answer, *facts)
 
 
-def _peak():
+def peak():
+    """Return the most memory that this process has held, in GB."""
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
     # On Linux, ru_maxrss would start from the parent's.
