@@ -40,8 +40,10 @@ class AsTrained(RowObjective):
 
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients for batches of one length."""
+        # Under `vmap` this copies whole rows, where `index_select` would gather number by number.
         batch = [
-            part.index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in self._data
+            torch.embedding(part.reshape(len(part), -1), rows).reshape(*rows.shape, *part.shape[1:])
+            for part in self._data
         ]
         model = self._model
         gradient = model.gradients(model.mean_loss, theta, *model.converted(batch))
