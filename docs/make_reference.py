@@ -12,7 +12,18 @@ from fedbias._contracts import registry
 
 FOLDER = Path(__file__).with_name("reference")
 PACKAGES = ("algorithms", "objectives", "noise", "estimators", "data", "plot", "theory", "validate")
-VERBS = ("run", "predict", "expand", "derive", "debias", "forecast", "tune", "sweep", "trajectory")
+VERBS = (
+    "run",
+    "predict",
+    "expand",
+    "derive",
+    "debias",
+    "forecast",
+    "tune",
+    "explain",
+    "sweep",
+    "trajectory",
+)
 # What a reader wants first. The other names follow, in the alphabet's order.
 FIRST = (
     *VERBS,

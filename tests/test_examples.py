@@ -208,3 +208,13 @@ def test_neural_network(example):
     assert shares[0] > 25 > 5 > shares[1]  # SCAFFOLD has no drift
     assert output.count("The optimum is a local one") == 2
     assert numbers(output, "Accuracy at the optimum:")[0][0] > 80
+
+
+@pytest.mark.study
+def test_equal_rows(example):
+    output = example("equal_rows.py", "--quick")
+    plain, cured = (numbers(output, name)[0] for name in ("last iterate", "jackknife"))
+    assert (plain[0], cured[0]) == (10, 5)
+    assert plain[2] < cured[2]
+    assert "What costs most is too few rounds" in output
+    assert is_picture("equal_rows.png")

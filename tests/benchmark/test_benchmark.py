@@ -92,3 +92,20 @@ def test_a_short_run_scales_to_the_time_of_a_precision():
     # Few chains spare burn-in in a short run, and many are faster in a long one.
     assert samples[0].seconds(800) == pytest.approx(1 + 2 + 2e-3 * (800 + 200))
     assert samples[0].seconds(10**6, warm=True) == pytest.approx(1 + 1e-3 * (10**6 + 20_000))
+
+
+@pytest.mark.study
+def test_the_loops_that_forecasts_are_timed_against_reach_the_same_loss():
+    from parts import forecasts
+
+    size = forecasts.Size((6,), runs=8, rounds=4, looped=8)
+    ours, *loops = (
+        forecasts.timed(way, size)[0]
+        for way in (forecasts.forecast, forecasts.usual_loop, forecasts.batched_loop)
+    )
+    for theirs in loops:
+        forecasts.require_agreement(ours, theirs)
+    with pytest.raises(DisagreementError):
+        forecasts.require_agreement(
+            ours, forecasts.timed(forecasts.forecast, size._replace(rounds=3))[0]
+        )

@@ -96,6 +96,25 @@ def test_tune_takes_the_usual_choices():
     assert found["deployment"]["scales"].keys() == {"age", "dose", "weight"}
 
 
+def test_tune_takes_schedules_and_a_budget_of_rows():
+    line = f"tune {DATA} --schedule constant,wsd --step-size 0.3 --rows 500 --chains 4"
+    table = json.loads(invoke(f"{line} --no-parts --json").stdout)["table"]
+    assert {(row["schedule"], row["rounds"]) for row in table} == {("constant", 4), ("wsd", 4)}
+    assert "use fedbias.forecast" in invoke("run --schedule cosine").stderr
+
+
+@pytest.mark.slow
+def test_explain_gives_the_functions_numbers_and_its_files(tmp_path):
+    line = f"explain {DATA} --step-size 0.3 --rounds 4 --chains 8 --schedule linear"
+    done = invoke(f"{line} --json --output e.html --figure e.png")
+    settings = {"step_size": 0.3, "rounds": 4, "chains": 8, "schedule": "linear"}
+    e = fedbias.explain(objective=LOGISTIC, local_steps=5, **settings)
+    found = {name: row["value"] for name, row in json.loads(done.stdout)["table"].items()}
+    assert found == pytest.approx(e.table.value.to_dict())
+    assert "<img" in (tmp_path / "e.html").read_text("utf-8")
+    assert (tmp_path / "e.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_tune_takes_a_target_rmse():
     line = "tune --objective quadratic --noise none --start 8 --step-size 1/2 --tail 1"
     assert "rounds=4" in invoke(f"{line} --target-rmse 0.1").stdout.splitlines()[0]

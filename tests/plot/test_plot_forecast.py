@@ -53,3 +53,26 @@ def test_a_table_is_drawn_in_standard_errors():
 def test_another_result_is_refused():
     with pytest.raises(fedbias.SettingTypeError, match="forecast or tune"):
         fedbias.plot.forecast(np.zeros(3))
+
+
+def test_several_forecasts_are_drawn_against_rows_and_labelled_by_what_differs():
+    settings = {"objective": LOGISTIC, "local_steps": 2, "step_size": 0.2, "chains": 5}
+    settings |= {"evaluate": lambda x: {"a": x[0], "$b$": x[1]}, "rounds": 3, "parts": False}
+    runs = [fedbias.forecast(**settings, schedule=name) for name in ("constant", "cosine")]
+    ax = fedbias.plot.forecast(runs, metric="$b$", x="rows", ax=Figure().subplots())
+    for line, run in zip(ax.lines, runs, strict=True):
+        assert list(line.get_xdata()) == [48, 96, 144]
+        assert line.get_ydata()[-1] == run.metrics["$b$"]
+    labels = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert (labels, ax.get_ylabel()) == (["schedule=constant", "schedule=cosine"], r"\$b\$")
+    assert drawn(runs[0])[0]["a"][-1] == runs[0].metrics["a"]
+    assert drawn({"mine": runs[1]}, "working")[0]["mine"][-1] == runs[1].rmse
+    with pytest.raises(fedbias.SettingError, match="metric must be"):
+        fedbias.plot.forecast(runs, metric="loss")
+
+
+def test_an_explanation_has_a_bar_for_each_change():
+    e = fedbias.explain(**SETTINGS | {"noise": "none", "rounds": 4})
+    ax = fedbias.plot.explanation(e, ax=Figure().subplots())
+    assert [bar.get_width() for bar in ax.patches] == e.table.difference[1:].tolist()
+    assert [text.get_text() for text in ax.get_yticklabels()] == e.table.index[1:].tolist()

@@ -26,6 +26,7 @@ from .judge import Judge
 from .request import Correction, Length, Request
 from .runs import Runs
 
+_MOST_PAIRS = 2**16  # of a client in a round, and another whose gradient it needs to be like it
 _DEALS = 8  # of the rows: one deal's luck would be in no standard error
 
 
@@ -55,8 +56,12 @@ class _Alike(Objective):
         self.unlike, self.weights = unlike, unlike.weights
 
     def forward(self, theta: Tensor) -> Tensor:
-        each = torch.stack([self.unlike(x.repeat(len(theta), 1)) for x in theta])
-        return each.mean(1) if self.weights is None else self.weights @ each
+        unlike = self.unlike
+        each = torch.stack([unlike(x.repeat(unlike.clients, 1)) for x in theta])
+        return each.mean(1) if unlike.weights is None else unlike.weights @ each
+
+    def select(self, clients: Tensor) -> Objective:
+        return self.narrowed(clients)
 
 
 def changes(runs: Runs, length: Length) -> dict[str, Change | str]:
@@ -107,6 +112,8 @@ def changes(runs: Runs, length: Length) -> dict[str, Change | str]:
             found[row.LIKE_CLIENTS] = Change(dealt, rounds, _DEALS)
         elif isinstance(noise, RowNoise):
             found[row.LIKE_CLIENTS] = f"{type(objective).__name__} does not define dealt(order)."
+        elif federation.clients * float(runs.plain.expected_counts().sum()) > _MOST_PAIRS:
+            found[row.LIKE_CLIENTS] = "Each client would need the gradients of too many others."
     if federation.participation is not None:
         found[row.EVERYONE] = change(**everyone)
     if isinstance(noise, RowNoise):

@@ -54,7 +54,7 @@ class Race:
         most = self._choices[0].request.rounds
         if self._goal.target is not None:
             self._lengthen(self._goal.target, most)
-        elif len(self._choices) >= _CROWD:
+        elif sum(choice.settings.step_size is None for choice in self._choices) >= _CROWD:
             self._sift()
         else:
             self._search({c: self._stage(c.rounds) for c in self._choices if not c.trials})

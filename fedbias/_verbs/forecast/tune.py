@@ -248,9 +248,7 @@ def _nothing_runs(choices: list[Choice]) -> Exception:
 def _limit(found: Forecast, goal: Goal, judge: Judge) -> str:
     """Say how near the best choice came, and what holds it back."""
     size, doubt = _error(found, goal)
-    reached = (with_error(size, doubt) if doubt else f"{size:.3g}") + " SEs" * (
-        goal.metric == WORST_SE
-    )
+    reached = with_error(size, doubt, 3) + " SEs" * (goal.metric == WORST_SE)
     said = f"No choice is clearly under the target of {goal.target:g}; the best came to {reached} "
     said += f"in {found.rounds:,} rounds."
     optimum, points = judge.optimum, found._points
