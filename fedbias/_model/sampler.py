@@ -164,7 +164,8 @@ class Sampler:
             for innovation in (a * first + b * second for a, b in mixtures):
                 if (memory := self.first_memory(torch.zeros_like(innovation))) is not None:
                     innovation = self.advance(self.advance(memory, innovation), innovation)
-                found.append(self.smooth(theta, innovation))
+                with torch.random.fork_rng([]):  # so that dropout, say, is the same in each
+                    found.append(self.smooth(theta, innovation))
         return found
 
     def is_silent(self) -> bool:

@@ -89,7 +89,7 @@ class Report(Record):
 
 def headline(settings: Mapping[str, Any]) -> str:
     """Describe a problem in one line."""
-    names = ("step_size", "clients", "local_steps", "participation")
+    names = ("step_size", "clients", "local_steps", "participation", "schedule")
     values = {name: settings[name] for name in names if settings.get(name) is not None}
     numbers = [f"{name}={brief(value)}" for name, value in values.items()]
     if isinstance(values.get("participation"), int):

@@ -103,7 +103,9 @@ class Explanation(Report):
         columns: Columns = {
             "change": [*self._rows],
             "isolates": [(_CAUSES | {CENTRALISED: "federating"}).get(n, "") for n in self._rows],
-            f"mean {self.metric}": [self._shown_as(name, "value", "stderr") for name in self._rows],
+            f"{self.metric} at the end": [
+                self._shown_as(name, "value", "stderr") for name in self._rows
+            ],
             "difference": [
                 "" if name == AS_RUN else self._shown_as(name, "difference", "difference_stderr")
                 for name in self._rows
@@ -129,7 +131,6 @@ class Explanation(Report):
                 if self._gain(first) - self._gain(other) < 2 * doubt:
                     said += f", though {other!r} gains about as much"
         if CENTRALISED in self._rows and not math.isnan(self._gain(CENTRALISED)):
-            better = self._is_resolved(CENTRALISED) and self._gain(CENTRALISED) > 0
             said += f"; centralised SGD gives {reached(CENTRALISED)}"
-            said += "" if better else ", which is not clearly better than the run"
+            said += "" if self._is_resolved(CENTRALISED) else ", which is not clearly different"
         return f"{said}."

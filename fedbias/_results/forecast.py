@@ -245,8 +245,6 @@ class Forecast(Biased):
         if "orders" in self.settings:
             cure.append(f"extrapolation of orders {tuple(self.settings['orders'])}")
         cured = f", from {cure[0]} with {' and '.join(cure[1:])}" if cure else ""
-        if "schedule" in self.settings:
-            cured += f", under the schedule {self.settings['schedule']}"
         read = "" if self.rows is None else f", {self.rows:,.0f} rows"
         return (
             f"After {self.rounds:,} round{'s' * (self.rounds > 1)} ({self.gradients:,.0f} "

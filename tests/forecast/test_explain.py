@@ -125,6 +125,14 @@ def test_a_network_whose_clients_have_one_class_each_suffers_from_drift():
     assert (e.cause, e.table.difference["centralised"] > 0) == ("unlike clients", True)
 
 
+def test_dropout_is_not_taken_for_the_noise_of_a_batch():
+    module = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(3, 1))
+    objective = FromModule(module, torch.nn.MSELoss(), [(torch.ones(5, 3), torch.ones(5, 1))])
+    settings = USUAL | {"noise": "none", "rounds": 1, "chains": 2, "objective": objective}
+    e = fedbias.explain(**settings, evaluate=lambda m: m(torch.ones(3)))
+    assert "double batch" not in e.table.index
+
+
 def test_a_change_that_blows_up_or_is_refused_is_reported():
     unstable = {"objective": "quadratic", "noise": "none", "start": 1, "local_steps": 1}
     with pytest.warns(fedbias.DiagnosticWarning, match="'twice as long' is empty"):
