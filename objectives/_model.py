@@ -229,7 +229,8 @@ class Model(nn.Module):
         if self.batches_clients(batches[0].shape[1]):
             randomness = "different" if self.random else "error"
             return mapped_gradient(loss, randomness)(theta, *batches)
-        return torch.stack([autograd(loss, *row) for row in zip(theta, *batches, strict=True)])
+        each = [autograd(loss, *row) for row in zip(theta, *batches, strict=True)]
+        return each[0][None] if len(each) == 1 else torch.stack(each)
 
     def values(self, loss: Callable[..., Tensor], theta: Tensor, *batches: Tensor) -> Tensor:
         """Return `loss` at each row of `theta`, on that row of `batches`."""

@@ -46,6 +46,8 @@ class StandIns(TorchFunctionMode):
             args = difference, torch.zeros_like(difference), *args[2:]
         elif function is functional.gaussian_nll_loss and isinstance(args[2], Tensor):
             function = _gaussian_nll_loss
+        elif function is functional.linear and not self._narrow and _is_mapped_product(args):
+            function = _linear
         result = function(*args, **kwargs)
         return self._stand_in(result) if isinstance(result, Tensor) else result
 
@@ -62,6 +64,18 @@ class StandIns(TorchFunctionMode):
         if value is torch.FloatTensor and torch.float32 in self._narrow:
             return torch.DoubleTensor
         return torch.float64 if isinstance(value, torch.dtype) and value in self._narrow else value
+
+
+def _is_mapped_product(args: tuple[Any, ...]) -> bool:
+    """Say whether a linear layer has a matrix of its own for each client, and a plain batch."""
+    matrices = len(args) > 1 and args[0].ndim == args[1].ndim == 2
+    return matrices and torch.func.debug_unwrap(args[1]).ndim > 2
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Under `vmap`, torch's own transposes every client's weights, and then their gradients."""
+    outputs = (weight @ inputs.mT).mT.contiguous()
+    return outputs if bias is None else outputs + bias
 
 
 def _gaussian_nll_loss(

@@ -56,7 +56,8 @@ class Round:
     _gradient: Callable[[Tensor, Step, int | None], Tensor]
     _loop: Callable[[Callable[[Any, Step], Any], Any, int], Any]
     _draws: Draws
-    _step_dtype: torch.dtype = torch.float64
+    # A quicker way to take plain local steps, if the objective has one.
+    _descend: Callable[["Round", Tensor, int | None], Tensor] | None = None
 
     @property
     def shares(self) -> Tensor:
@@ -92,14 +93,9 @@ class Round:
                 direction = direction + correction(theta)
             return theta - self.step_size * direction
 
-        def narrow_step(theta: Tensor, step: Step) -> Tensor:
-            size = torch.as_tensor(self.step_size, dtype=theta.dtype, device=theta.device)
-            return theta.addcmul(self.gradient(theta, step, half), -size)
-
-        if correction is not None or self._step_dtype == torch.float64:
-            return self.repeat(local_step, start)
-        # A network's steps cost mostly the traffic of its parameters, which float64 would double.
-        return self.repeat(narrow_step, start.to(self._step_dtype)).double()
+        if correction is None and self._descend is not None:
+            return self._descend(self, start, half)
+        return self.repeat(local_step, start)
 
     def repeat(self, body: Callable[[Carried, Step], Carried], start: Carried) -> Carried:
         """Apply `value = body(value, step)` once per local step, and return the last value.
@@ -135,6 +131,8 @@ class Round:
                 f"average() takes one row for each of the {clients} clients, "
                 f"not shape {tuple(values.shape)}"
             )
+        if self._descend is not None and values.ndim == 2 and values.dtype == torch.float64:
+            return self._shares[:, 0] @ values  # which spares a copy of every client's model
         return (self._shares.reshape(-1, *[1] * (values.ndim - 1)) * values).sum(0)
 
     def normal(self, shape: Size) -> Tensor:

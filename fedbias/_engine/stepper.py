@@ -10,7 +10,7 @@ from fedbias._model.round.cost import Cost, Profile
 from fedbias._model.round.dynamics import Dynamics, Gradient, Loop
 from fedbias._model.round.inputs import Inputs
 
-from .compile.outcomes import Failed
+from .compile.outcomes import Declined, Failed
 from .compile.shortcut import Round, Shortcut, eagerly
 from .fusion import Chores, Example, Kernel, Outcome, Sums, fuse, saving
 
@@ -75,6 +75,8 @@ class Stepper:
 
     def compile(self, state: State, block: Inputs, patient: bool, choosy: bool = False) -> Outcome:
         """Fuse the rounds, for states and blocks of these shapes; see `fuse`."""
+        if choosy and self.dynamics.federation.trained:
+            return Declined("a module's layers are left to torch's own kernels")
         if self.dynamics.vmap_obstacle:
             cause = (
                 f"it uses NumPy, or branches on a tensor's value ({self.dynamics.vmap_obstacle})"

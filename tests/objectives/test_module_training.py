@@ -123,10 +123,10 @@ def recording(noise):
     return Recording
 
 
-@pytest.mark.parametrize("noise", ["minibatch", "epochs", "none"])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (" as " in name)) for name in CASES]
+    "noise", ["epochs", *(pytest.param(n, marks=pytest.mark.slow) for n in ("minibatch", "none"))]
 )
+@pytest.mark.parametrize("name", CASES)
 def test_a_run_is_the_plain_loop_on_the_same_batches(name, noise):
     module, loss, data = CASES[name]()
     settings = {
@@ -169,7 +169,7 @@ class Dropping(nn.Module):
         return nn.functional.dropout(inputs) @ self.weight
 
 
-@pytest.mark.parametrize("branches", [False, True], ids=["mapped", "looped"])
+@pytest.mark.parametrize("branches", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("settings", "masks"),
     [
@@ -195,6 +195,41 @@ def test_dropout_follows_the_seed_and_is_fresh_everywhere(settings, masks, branc
     errors = (np.diff(paths, axis=1) / (-0.1 * 3) - 1) * masks**0.5
     for means in (errors, errors.sum(0) / 3**0.5, errors.sum(1) / 2**0.5):
         assert abs(np.mean(means**2) - 1) < 4 * math.sqrt(2 / means.size)
+
+
+@pytest.mark.slow_beyond(1)
+@pytest.mark.parametrize("noise", [Minibatch(4), Reshuffle(4)], ids=repr)
+@pytest.mark.parametrize("rate", [0.5, 0])
+def test_a_long_run_is_the_same_whether_or_not_its_rounds_are_recorded(noise, rate):
+    module = nn.Sequential(nn.Linear(4, 5), nn.Dropout(rate), nn.ReLU(), nn.Linear(5, 3))
+    problem = {"objective": FromModule(module, cross_entropy, classes(4)), "noise": noise}
+    problem |= PROBLEM | {"local_steps": 2, "chains": 2, "rounds": 14, "schedule": "cosine"}
+    recorded = fedbias.trajectory(**problem | {"compile": "auto"})
+    assert (recorded == fedbias.trajectory(**problem)).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "jackknife_scaffold", "noise": Minibatch(5)},
+        {"algorithm": "fednova", "noise": Reshuffle(4), "local_steps": fedbias.Epochs(1)},
+        {"algorithm": "fedvarp", "participation": fedbias.Availability(0.6), "schedule": "linear"},
+        {"algorithm": "dp_fedavg", "participation": 2, "sampling": "weighted"},
+    ],
+    ids=lambda settings: settings["algorithm"],
+)
+def test_clients_that_take_turns_move_as_those_that_share_a_call(settings):
+    class Branching(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs if inputs.isfinite().all() else 0 * inputs)
+
+    data = classes(4)
+    problem = PROBLEM | {"local_steps": 3, "chains": 2, "rounds": 3, "start": 0} | settings
+    paths = [
+        fedbias.trajectory(objective=FromModule(kind(4, 3), cross_entropy, data), **problem)
+        for kind in (nn.Linear, Branching)
+    ]
+    np.testing.assert_allclose(*paths, atol=1e-5)
 
 
 def test_a_module_for_evaluation_has_the_statistics_of_all_rows():

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from .draws import Loop as Loop, Replay, Trial
 from .events import Event, Uniform
 from .inputs import FACTOR, GRADIENTS, PARTICIPANTS, SEEDS, GradientNoise, Input, Inputs, Small
 from .participants import participants_of
+from .training import LARGE, descend_in_turn, descend_together, seeded
 
 MEMORY = "noise.memory"  # the state entry that holds a noise model's memory
 # The endings of what a `Cohort` carries beside a client entry: what all its rows have gained, and
@@ -86,9 +87,9 @@ class Dynamics:
             self.inputs[PARTICIPANTS] = self.participants
         if federation.trained and federation.objective.draws_random_numbers:
             self.inputs[SEEDS] = Uniform((self.draws_per_round,), self.device)
-        # Other noise models may hold float64 numbers that must meet theta.
-        narrow = federation.trained and isinstance(federation.noise, RowNoise)
-        self._step_dtype = federation.objective.compute_dtype if narrow else torch.float64
+        # Only row noise draws for each client alone, and holds nothing that must meet theta.
+        self._trains = federation.trained and isinstance(federation.noise, RowNoise)
+        self._separable = self._trains and not self.sampler.selection_obstacle(clients)
 
     @property
     def own_inputs(self) -> list[str]:
@@ -258,9 +259,27 @@ class Dynamics:
                 row = noise.index_select(0, step.reshape(1))[0]
             else:
                 row = rows()[step]
-            real = functools.partial(source, half=half)
-            with _seeded(inputs[SEEDS][step]) if SEEDS in inputs else contextlib.nullcontext():
+            return asked(functools.partial(source, half=half), row, 0, theta, step)
+
+        def asked(real: Gradient, row: Tensor, client: int, theta: Tensor, step: Step) -> Tensor:
+            random = SEEDS in inputs
+            with seeded(inputs[SEEDS][step], client) if random else contextlib.nullcontext():
                 return real(theta, row) if oracle is None else oracle(real, theta, row, step)
+
+        def descend(round_: Round, start: Tensor, half: Half) -> Tensor:
+            dtype, large = federation.objective.compute_dtype, start.shape[-1] >= LARGE
+            if not (self._separable and (large or self.vmap_obstacle)):
+                return descend_together(round_, start, half, dtype)
+
+            def gradients_of(client: int) -> Callable[[Tensor, int], Tensor]:
+                own = torch.tensor([client], device=self.device)
+                real = functools.partial(self.sampler.select(own).perturb, scale=scale, half=half)
+                return lambda theta, step: asked(real, rows()[step][own], client, theta, step)
+
+            # The loop is still counted, since the draws of later ones are named by their place.
+            steps = federation.local_steps
+            draws.counting(loop)(lambda _, s: self._check_request(s, half, trial), None, steps)
+            return descend_in_turn(round_, start, gradients_of, dtype)
 
         draws = trial or Replay(type(federation.algorithm).__name__, inputs, self.own_inputs)
         size = self.step_size if step_size is None else step_size
@@ -275,7 +294,7 @@ class Dynamics:
             gradient,
             draws.counting(loop),
             draws,
-            self._step_dtype,
+            descend if self._trains and drawn and not carried else None,
         )
         own = {key: value for key, value in state.items() if key != MEMORY}
         result: State = federation.algorithm(own, round_)
@@ -329,21 +348,6 @@ class Dynamics:
                 moved = torch.where(active.reshape(-1, *[1] * (moved.ndim - 1)), moved, held)
             values.append(held := moved)
         return torch.stack(values)
-
-
-@contextlib.contextmanager
-def _seeded(uniform: Tensor) -> Iterator[None]:
-    """Seed torch's generator for a while. Chains that are mapped draw from the first one's seed."""
-    device = uniform.device
-    generator = torch.default_generator
-    if device.type != "cpu":
-        generator = torch.get_device_module(device).default_generators[device.index]
-    before = generator.get_state()
-    generator.manual_seed(int(torch.func.debug_unwrap(uniform).flatten()[0].item() * 2**53))
-    try:
-        yield
-    finally:
-        generator.set_state(before)
 
 
 def _row(value: Tensor | State, index: int) -> Tensor | State:

@@ -64,7 +64,7 @@ def stand_in(dynamics: Dynamics) -> Oracle | None:
     """Return cheap and exact gradients to try an algorithm with, if the real ones are neither."""
     if not dynamics.federation.trained:
         return None
-    return lambda real, theta, noise, step: theta.cos()
+    return lambda real, theta, noise, step: theta
 
 
 def try_round(dynamics: Dynamics, state: State, inputs: Inputs, others: Inputs) -> Trial:
