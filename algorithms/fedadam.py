@@ -76,7 +76,7 @@ class FedAdam(Algorithm):
     def forward(self, state: State, round_: Round) -> State:
         """Run one round."""
         x = state["x"]
-        update = round_.average(round_.descend(x) - x)
+        update = round_.mean_update(x)
         first = self.betas[0] * state["first_moment"] + (1 - self.betas[0]) * update
         second = self._second_moment(state["second_moment"], update.square())
         step = self.server_step_size * first / (root(second) + self.tau)

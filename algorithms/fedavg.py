@@ -67,20 +67,20 @@ class FedAvg(Algorithm):
     def forward(self, state: State, round_: Round) -> State:
         """Run one round."""
         x = state["x"]
-        update = round_.average(x - self._descend(x, round_))
+        update = -self._mean_update(x, round_)
         if not self.server_momentum:
             return {"x": x - self.server_step_size * update}
         velocity = self.server_momentum * state["velocity"] + update
         direction = self.server_momentum * velocity + update if self.nesterov else velocity
         return {"x": x - self.server_step_size * direction, "velocity": velocity}
 
-    def _descend(self, x: Tensor, round_: Round) -> Tensor:
+    def _mean_update(self, x: Tensor, round_: Round) -> Tensor:
         if not self.client_momentum:
-            return round_.descend(x)
+            return round_.mean_update(x)
 
         def step(value: tuple[Tensor, Tensor], index: int | Tensor) -> tuple[Tensor, Tensor]:
             theta, velocity = value
             velocity = self.client_momentum * velocity + round_.gradient(theta, index)
             return theta - round_.step_size * velocity, velocity
 
-        return round_.repeat(step, (x, torch.zeros_like(x)))[0]
+        return round_.average(round_.repeat(step, (x, torch.zeros_like(x)))[0] - x)

@@ -17,7 +17,8 @@ from fedbias import PluginError, SettingError, SettingTypeError
 
 from ._examples import Pair
 from ._stand_ins import StandIns
-from ._state import attributes_kept, draws_undone, tensors
+from ._state import attributes_kept, tensors
+from ._statistics import gathering, running_statistics
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -28,23 +29,11 @@ RECOMPUTES = (
 )
 # Numbers in one client's pass. Past this, batching clients saves no time and only takes memory.
 _WORTH_A_CALL = 2**18
-_AT_ONCE = 2**25  # numbers in a pass that gathers running statistics
 _CONVEX = {
     nn.functional.cross_entropy: nn.CrossEntropyLoss,
     nn.functional.mse_loss: nn.MSELoss,
     nn.functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
 }
-
-
-def normalising(module: nn.Module) -> dict[str, Any]:
-    """Return the layers that gather running statistics, by name."""
-    return {
-        name: layer
-        for name, layer in module.named_modules()
-        if isinstance(layer, nn.modules.batchnorm._NormBase)
-        and layer.training
-        and layer.track_running_stats
-    }
 
 
 def trainable(module: object) -> dict[str, Tensor]:
@@ -146,12 +135,7 @@ class Model(nn.Module):
         self._form = pytree.tree_unflatten(range(len(leaves)), form)
         self._unpacks = _takes_apart(module, sample[0])
         # They change no gradient in training mode, and chains that share them cannot update them.
-        self.statistics: dict[str, Any] = {
-            f"module.{prefix}".rstrip(".") + f".{name}": None
-            for prefix, layer in normalising(self.module).items()
-            for name, _ in layer.named_buffers(recurse=False)
-            if name in ("running_mean", "running_var", "num_batches_tracked")
-        }
+        self.statistics: dict[str, Any] = dict.fromkeys(running_statistics(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_unpickled": True})  # type: ignore[no-untyped-call]
@@ -202,7 +186,13 @@ class Model(nn.Module):
     def converted(self, batch: Iterable[Tensor]) -> list[Tensor]:
         """Return a batch on the module's device, with its real numbers in the module's dtype."""
         like = next(p for p in self.parameters() if p.is_floating_point())
-        return [part.to(like if part.is_floating_point() else like.device) for part in batch]
+        inputs = len(pytree.tree_leaves(self._form[0]))
+
+        def cast(place: int, part: Tensor) -> bool:  # half precision would round the targets
+            spared = place >= inputs and like.itemsize < part.itemsize <= 4
+            return part.is_floating_point() and not spared
+
+        return [part.to(like if cast(k, part) else like.device) for k, part in enumerate(batch)]
 
     def called(self, module: nn.Module, batch: Sequence[Tensor]) -> Pair:
         """Return the outputs of `module` on a batch, and the batch's targets."""
@@ -254,19 +244,9 @@ class Model(nn.Module):
         module = copy.deepcopy(self.module, frozen)
         for name, value in free.items():
             module.get_parameter(name).copy_(value).requires_grad_()
-        if layers := normalising(module).values():
-            momenta, rows = [layer.momentum for layer in layers], len(data[0])
-            parts = max(1, min(rows // 2, math.ceil(rows * self.row_size / _AT_ONCE)))
-            with draws_undone(), uncompiled():
-                torch.default_generator.manual_seed(0)
-                for layer in layers:
-                    layer.reset_running_stats()
-                for number, some in enumerate(torch.randperm(rows).tensor_split(parts)):
-                    for layer in layers:
-                        layer.momentum = 1 / (number + 1)
-                    self.called(module, self.converted(part[some] for part in data))
-            for layer, momentum in zip(layers, momenta, strict=True):
-                layer.momentum = momentum
+        with uncompiled():
+            for rows in gathering(module, len(data[0]), self.row_size):
+                self.called(module, self.converted(part[rows] for part in data))
         return module.eval()
 
     def forward(self, batch: Sequence[Tensor], loss: Loss, stand_ins: StandIns) -> Tensor:

@@ -14,23 +14,29 @@ from torch import Tensor, nn
 @contextlib.contextmanager
 def draws_undone() -> Iterator[list[str]]:
     """Put back the global random generators. At the end, the list names those that were used."""
-    generators: dict[str, Any] = {
-        "torch": (lambda: torch.get_rng_state().numpy(), _set_torch),
+    kinds: dict[str, Any] = {
+        "torch": (lambda: [each.get_state().numpy() for each in generators()], _set_torch),
         "NumPy": (np.random.get_state, np.random.set_state),
         "random": (random.getstate, random.setstate),
     }
-    before, used = {name: get() for name, (get, _) in generators.items()}, list[str]()
+    before, used = {name: get() for name, (get, _) in kinds.items()}, list[str]()
     try:
         yield used
     finally:
-        for name, (get, put) in generators.items():
+        for name, (get, put) in kinds.items():
             if pickle.dumps(get()) != pickle.dumps(before[name]):
                 used.append(name)
                 put(before[name])
 
 
-def _set_torch(state: Any) -> None:
-    torch.set_rng_state(torch.from_numpy(state))
+def generators() -> list[torch.Generator]:
+    """Return torch's global generators: the CPU's, and those of any GPUs in use."""
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def _set_torch(states: list[Any]) -> None:
+    for generator, state in zip(generators(), states, strict=False):
+        generator.set_state(torch.from_numpy(state))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from fedbias import RowObjective
+from fedbias import RowObjective, SettingError
 
 from ._model import Model
 
@@ -46,7 +46,15 @@ class AsTrained(RowObjective):
             for part in self._data
         ]
         model = self._model
-        gradient = model.gradients(model.mean_loss, theta, *model.converted(batch))
+        try:
+            gradient = model.gradients(model.mean_loss, theta, *model.converted(batch))
+        except ValueError as error:
+            if rows.shape[1] > 1:
+                raise
+            raise SettingError(
+                f"The module cannot train on a batch of one row ({error}), as the last of a pass "
+                "may be; choose another batch size, or Minibatch, whose batches are all full."
+            ) from error
         return gradient.add(theta, alpha=self._decay) if self._decay else gradient
 
     def short_batch_gradient(self, theta: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:

@@ -27,8 +27,8 @@ _CHECKED_VECTORS = 10  # of the size of x, which the check against `backward()` 
 # Numbers in a pass over all rows, past which no optimum is sought: with kinks, and without.
 _MOST_KINKED, _MOST_SEARCHED = 2**10, 2**26
 _FINITE_RUNS = (
-    " Only `run`, `predict` and other questions about an optimum need that: fedbias.forecast and "
-    "fedbias.tune, given evaluate= and a step size, take this model as it is."
+    " Only questions about an optimum, such as those of run and predict, need that: "
+    "fedbias.forecast with evaluate= takes this model as it is."
 )
 
 

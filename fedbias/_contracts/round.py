@@ -30,6 +30,13 @@ class Draws(Protocol):
     def choose(self, k: int, shape: Size) -> Tensor: ...
 
 
+class PlainSteps(Protocol):
+    """A quicker way to take plain local steps; `Round` documents each method."""
+
+    def descend(self, round_: "Round", start: Tensor, half: int | None) -> Tensor: ...
+    def mean_update(self, round_: "Round", start: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Round:
     """The settings, the participants and the randomness of one round of one chain.
@@ -56,8 +63,7 @@ class Round:
     _gradient: Callable[[Tensor, Step, int | None], Tensor]
     _loop: Callable[[Callable[[Any, Step], Any], Any, int], Any]
     _draws: Draws
-    # A quicker way to take plain local steps, if the objective has one.
-    _descend: Callable[["Round", Tensor, int | None], Tensor] | None = None
+    _plain_steps: PlainSteps | None = None
 
     @property
     def shares(self) -> Tensor:
@@ -93,9 +99,15 @@ class Round:
                 direction = direction + correction(theta)
             return theta - self.step_size * direction
 
-        if correction is None and self._descend is not None:
-            return self._descend(self, start, half)
+        if correction is None and self._plain_steps is not None:
+            return self._plain_steps.descend(self, start, half)
         return self.repeat(local_step, start)
+
+    def mean_update(self, start: Tensor) -> Tensor:
+        """Return `average(descend(start) - start)`, without a large model for each client."""
+        if self._plain_steps is not None:
+            return self._plain_steps.mean_update(self, start)
+        return self.average(self.descend(start) - start)
 
     def repeat(self, body: Callable[[Carried, Step], Carried], start: Carried) -> Carried:
         """Apply `value = body(value, step)` once per local step, and return the last value.
@@ -131,8 +143,6 @@ class Round:
                 f"average() takes one row for each of the {clients} clients, "
                 f"not shape {tuple(values.shape)}"
             )
-        if self._descend is not None and values.ndim == 2 and values.dtype == torch.float64:
-            return self._shares[:, 0] @ values  # which spares a copy of every client's model
         return (self._shares.reshape(-1, *[1] * (values.ndim - 1)) * values).sum(0)
 
     def normal(self, shape: Size) -> Tensor:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from cases import LocalMomentum, Transformed, sampled, uneven
 from fedbias.objectives import FromGradient, FromLoss
-from kernels import natively, needs_clang
+from kernel_cases import natively, needs_clang
 
 import fedbias
 from fedbias._engine import fusion, stepper

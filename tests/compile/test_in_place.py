@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import sampled
-from kernels import built, traced
+from kernel_cases import built, traced
 
 from fedbias._engine.compile import native
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from cases import sampled
-from kernels import (
+from kernel_cases import (
     EXACT,
     ROUNDED,
     TABLE,

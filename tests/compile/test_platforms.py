@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from kernels import TABLE, alone, eagerly, operands, tame, traced
+from kernel_cases import TABLE, alone, eagerly, operands, tame, traced
 
 from fedbias._engine.compile import native, toolchain
 

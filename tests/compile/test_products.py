@@ -5,7 +5,7 @@ import pytest
 import torch
 from cases import sampled
 from fedbias.objectives import FromModule, Softmax
-from kernels import eagerly, natively, needs_clang, traced
+from kernel_cases import eagerly, natively, needs_clang, traced
 from torch import nn
 from torch.nn import functional
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from kernels import traced
+from kernel_cases import traced
 
 from fedbias._engine.compile import graphs
 

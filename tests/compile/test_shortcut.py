@@ -8,7 +8,7 @@ import torch
 from cases import uneven
 from fedbias.objectives import FromLoss
 from job_support import logistic
-from kernels import EXACT, ROUNDED, alone, operands, random_graph
+from kernel_cases import EXACT, ROUNDED, alone, operands, random_graph
 
 import fedbias
 from fedbias._engine import stepper

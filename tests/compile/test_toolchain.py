@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from kernels import needs_clang
+from kernel_cases import needs_clang
 
 import fedbias
 from fedbias._engine import fusion, stepper

@@ -156,6 +156,22 @@ def test_a_run_computes_in_the_modules_own_precision(dtype):
     assert seen == {dtype}
 
 
+def test_half_precision_does_not_round_the_targets():
+    module, data = (
+        nn.Linear(1, 1, bias=False).bfloat16(),
+        [(torch.ones(2, 1), torch.ones(2, 1) + 1e-3)],
+    )
+    objective = FromModule(module, lambda y, t: (y.float() - t).square().mean() / 2, data)
+    path = fedbias.trajectory(objective=objective, **PROBLEM, local_steps=1, rounds=1, start=1)
+    assert path[0, 1, 0] - 1 == pytest.approx(1e-4, rel=0.02)
+
+
+def test_a_last_batch_that_cannot_be_normalised_is_named():
+    objective = FromModule(nn.BatchNorm1d(3), cross_entropy, classes(3))
+    with pytest.raises(fedbias.SettingError, match=r"batch of one row.*another batch size"):
+        fedbias.trajectory(objective=objective, **PROBLEM, noise=Reshuffle(3), rounds=1)
+
+
 class Dropping(nn.Module):
     """Its gradient is the mean over rows of the masks, each 0 or 2."""
 
@@ -214,6 +230,7 @@ def test_a_long_run_is_the_same_whether_or_not_its_rounds_are_recorded(noise, ra
         {"algorithm": "jackknife_scaffold", "noise": Minibatch(5)},
         {"algorithm": "fednova", "noise": Reshuffle(4), "local_steps": fedbias.Epochs(1)},
         {"algorithm": "fedvarp", "participation": fedbias.Availability(0.6), "schedule": "linear"},
+        {"algorithm": "fedavg", "participation": 2, "sampling": "weighted"},
         {"algorithm": "dp_fedavg", "participation": 2, "sampling": "weighted"},
     ],
     ids=lambda settings: settings["algorithm"],
@@ -244,6 +261,20 @@ def test_a_module_for_evaluation_has_the_statistics_of_all_rows():
     assert not any(layer.training for layer in first.modules())
     assert first[0].weight is second[0].weight
     assert first[0].bias is not second[0].bias
+
+
+@pytest.mark.slow
+def test_tune_and_explain_take_what_forecast_takes():
+    module, loss, data = normalised(nn.Dropout(0.2))
+    inputs, labels = map(torch.cat, zip(*data, strict=True))
+    problem = {"objective": FromModule(module, loss, data), "noise": Minibatch(4), "chains": 4}
+    problem |= {"algorithm": "fedavg", "local_steps": 2, "rounds": 4, "tail": 1, "metric": "loss"}
+    problem["evaluate"] = lambda trained: {"loss": loss(trained(inputs), labels).item()}
+    tuned = fedbias.tune(**problem, step_size=[1e-4, 0.1], method=["none", "jackknife"])
+    assert tuned.forecast.settings["step_size"] == 0.1
+    table = fedbias.explain(**problem, step_size=0.1, participation=2).table
+    assert {"centralised", "like clients", "everyone", "double batch"} <= set(table.index)
+    assert table.loc["twice as long", "difference"] < 0
 
 
 def test_items_of_a_dataset_may_hold_dicts_and_lists():

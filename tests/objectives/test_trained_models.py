@@ -1,7 +1,6 @@
 """The held-out loss of a forecast, against plain `torch.optim` loops with their own randomness."""
 
 import copy
-import sys
 
 import numpy as np
 import pytest
@@ -147,9 +146,7 @@ def test_a_transformer_with_padding_under_diloco():
 
 
 @pytest.mark.study
-def test_lora_on_a_pretrained_model(monkeypatch):
-    # transformers would take tests/support/kernels.py for an optional package of that name.
-    monkeypatch.setitem(sys.modules, "kernels", None)
+def test_lora_on_a_pretrained_model():
     transformers = pytest.importorskip("transformers", reason="transformers is not installed")
     peft = pytest.importorskip("peft", reason="peft is not installed")
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -174,8 +171,8 @@ def test_lora_on_a_pretrained_model(monkeypatch):
         data,
         (dict(held[0]), held[1]),
         6,
-        {"algorithm": DiLoCo(), "noise": Minibatch(4), "step_size": 0.01}
+        {"algorithm": DiLoCo(), "noise": Minibatch(8), "step_size": 0.003}
         | {"local_steps": 3, "rounds": 3},
-        inner=lambda free: torch.optim.AdamW(free, 0.01, betas=(0.9, 0.95)),
+        inner=lambda free: torch.optim.AdamW(free, 0.003, betas=(0.9, 0.95)),
         outer=lambda x: torch.optim.SGD(x, 0.7, momentum=0.9, nesterov=True),
     )

@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from fedbias._base.errors import PluginError
 from fedbias._base.random import stream
 from fedbias._contracts.algorithm import State
 from fedbias._contracts.calls import declares
-from fedbias._contracts.round import Round, Step, unrolled
+from fedbias._contracts.round import PlainSteps, Round, Step, unrolled
 from fedbias._contracts.row_noise import RowNoise
 from fedbias._model.checks.moments import NoiseCheck
 from fedbias._model.federation import Federation
@@ -24,7 +25,7 @@ from .draws import Loop as Loop, Replay, Trial
 from .events import Event, Uniform
 from .inputs import FACTOR, GRADIENTS, PARTICIPANTS, SEEDS, GradientNoise, Input, Inputs, Small
 from .participants import participants_of
-from .training import LARGE, descend_in_turn, descend_together, seeded
+from .training import LARGE, InTurn, Together, seeded
 
 MEMORY = "noise.memory"  # the state entry that holds a noise model's memory
 # The endings of what a `Cohort` carries beside a client entry: what all its rows have gained, and
@@ -266,21 +267,21 @@ class Dynamics:
             with seeded(inputs[SEEDS][step], client) if random else contextlib.nullcontext():
                 return real(theta, row) if oracle is None else oracle(real, theta, row, step)
 
-        def descend(round_: Round, start: Tensor, half: Half) -> Tensor:
-            dtype, large = federation.objective.compute_dtype, start.shape[-1] >= LARGE
-            if not (self._separable and (large or self.vmap_obstacle)):
-                return descend_together(round_, start, half, dtype)
+        def alone(client: int, theta: Tensor, step: int, half: Half) -> Tensor:
+            own = torch.tensor([client], device=self.device)
+            real = functools.partial(self.sampler.select(own).perturb, scale=scale, half=half)
+            return asked(real, rows()[step][own], client, theta, step)
 
-            def gradients_of(client: int) -> Callable[[Tensor, int], Tensor]:
-                own = torch.tensor([client], device=self.device)
-                real = functools.partial(self.sampler.select(own).perturb, scale=scale, half=half)
-                return lambda theta, step: asked(real, rows()[step][own], client, theta, step)
-
-            # The loop is still counted, since the draws of later ones are named by their place.
+        def announce(half: Half) -> None:
+            # This loop counts too, since the draws of later ones are named by their place.
             steps = federation.local_steps
             draws.counting(loop)(lambda _, s: self._check_request(s, half, trial), None, steps)
-            return descend_in_turn(round_, start, gradients_of, dtype)
 
+        plain: PlainSteps | None = None
+        if self._trains and drawn and not carried:
+            dtype, large = federation.objective.compute_dtype, federation.objective.dim >= LARGE
+            in_turn = self._separable and (large or self.vmap_obstacle)
+            plain = InTurn(dtype, announce, alone) if in_turn else Together(dtype)
         draws = trial or Replay(type(federation.algorithm).__name__, inputs, self.own_inputs)
         size = self.step_size if step_size is None else step_size
         round_ = Round(
@@ -294,7 +295,7 @@ class Dynamics:
             gradient,
             draws.counting(loop),
             draws,
-            descend if self._trains and drawn and not carried else None,
+            plain,
         )
         own = {key: value for key, value in state.items() if key != MEMORY}
         result: State = federation.algorithm(own, round_)
@@ -310,11 +311,12 @@ class Dynamics:
             return torch.vmap(function, axes, 0, "different" if SEEDS in self.inputs else "error")
 
         def looped(*args: Any) -> Any:
-            first = args[axes.index(0)]
-            size = len(next(iter(first.values())) if isinstance(first, dict) else first)
-            pairs = list(zip(args, axes, strict=True))
-            rows = ([a if axis is None else _row(a, i) for a, axis in pairs] for i in range(size))
-            return _stacked([function(*row) for row in rows])
+            def row(index: int) -> Iterator[Any]:
+                for value, axis in zip(args, axes, strict=True):
+                    yield value if axis is None else tree_map(lambda each: each[index], value)
+
+            results = [function(*row(i)) for i in range(len(tree_leaves(args[axes.index(0)])[0]))]
+            return tree_map(lambda *each: torch.stack(each), *results)
 
         return looped
 
@@ -348,15 +350,3 @@ class Dynamics:
                 moved = torch.where(active.reshape(-1, *[1] * (moved.ndim - 1)), moved, held)
             values.append(held := moved)
         return torch.stack(values)
-
-
-def _row(value: Tensor | State, index: int) -> Tensor | State:
-    return value[index] if isinstance(value, Tensor) else {k: v[index] for k, v in value.items()}
-
-
-def _stacked(rows: list[Any]) -> Any:
-    if isinstance(rows[0], dict):
-        return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
-    if isinstance(rows[0], tuple):
-        return tuple(_stacked(list(column)) for column in zip(*rows, strict=True))
-    return torch.stack(rows)
