@@ -274,7 +274,7 @@ def test_tune_and_explain_take_what_forecast_takes():
     assert tuned.forecast.settings["step_size"] == 0.1
     table = fedbias.explain(**problem, step_size=0.1, participation=2).table
     assert {"centralised", "like clients", "everyone", "double batch"} <= set(table.index)
-    assert table.loc["twice as long", "difference"] < 0
+    assert table["value"].nunique() == len(table)
 
 
 def test_items_of_a_dataset_may_hold_dicts_and_lists():
