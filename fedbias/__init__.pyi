@@ -71,6 +71,7 @@ from ._verbs.forecast.tune import tune as tune
 from ._verbs.measure.run import run as run
 from ._verbs.series.intercept import fit_intercept as fit_intercept
 from ._verbs.series.jackknife import jackknife as jackknife
+from ._verbs.series.monitor import Monitor as Monitor
 from ._verbs.series.richardson import richardson as richardson
 from ._verbs.series.summarize import summarize as summarize
 from ._verbs.sweep.sweep import sweep as sweep

@@ -153,7 +153,7 @@ def _paired_error(weights: Array, summaries: Sequence[Summary]) -> tuple[Array, 
     lengths = [summary.burn_in + summary.rounds for summary in summaries]
     if len(set(lengths)) > 1:
         raise DataError(f"Paired runs must have the same rounds, but these have {lengths}.")
-    if len(parts) < len(summaries):
+    if len(parts) < len(summaries) or len({*map(len, parts)}) > 1:
         return None
     burnt = min(summary.burn_in for summary in summaries) * len(parts[0]) // lengths[0]
     series, unit = rescale(np.tensordot(weights, np.stack(parts), 1)[burnt:].T[:, None])

@@ -1,6 +1,7 @@
 """A saved run as one array of (chains, rounds, dim), with named coordinates."""
 
 import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,14 +67,20 @@ def read_iterates(iterates: Any, axes: object) -> Iterates:
         return Iterates(values[0], labels if named else None, {}, skipped)
     entries = {name or "x": entry for name, entry in entries.items()}
     shapes = {name: entry.values.shape[2:] for name, entry in entries.items()}
-    names = (
-        f"{name}[{','.join(map(str, index))}]" if index else name
+    labelled = {
+        name: [axis.labels or range(n) for axis, n in zip(entry.axes, shapes[name], strict=True)]
         for name, entry in entries.items()
-        for index in itertools.product(
-            *(axis.labels or range(n) for axis, n in zip(entry.axes, shapes[name], strict=True))
-        )
+    }
+    return Iterates(np.concatenate(values, 2), coordinate_names(labelled), shapes, skipped)
+
+
+def coordinate_names(labelled: Mapping[str, Iterable[Iterable[Any]]]) -> tuple[str, ...]:
+    """Name each number of each entry, given the labels along the entry's axes."""
+    return tuple(
+        f"{name}[{','.join(map(str, index))}]" if index else name
+        for name, axes in labelled.items()
+        for index in itertools.product(*axes)
     )
-    return Iterates(np.concatenate(values, 2), tuple(names), shapes, skipped)
 
 
 def _roles_of_models(

@@ -42,6 +42,8 @@ def unpacked(value: Any) -> Any:
 
 def parts_of(saved: Any) -> dict[Any, Any]:
     """Return what a container holds, by key; a list's keys are those of `numpy.savez`."""
+    if hasattr(saved, "__array__"):  # most are, and each round asks of each entry
+        return {}
     if is_instance(saved, "torch.nn", "Module"):
         return dict(saved.named_parameters())
     if isinstance(saved, Mapping):
@@ -118,9 +120,9 @@ def replaced(model: Any, entries: Mapping[str, Array], prefix: str = "") -> Any:
 
 
 def like(entry: Any, values: Array) -> Any:
-    """Return `values` as the kind of array that `entry` is."""
+    """Return `values`, in their own precision, as the kind of array that `entry` is."""
     if is_instance(entry, "torch", "Tensor"):
-        return entry.detach().double().new_tensor(values)
+        return sys.modules["torch"].tensor(np.array(values), device=entry.device)
     return type(entry)(np.asarray(values)) if hasattr(entry, "stype") else values
 
 

@@ -87,21 +87,23 @@ def read(saved: Any, what: str, level: int = 0, lists: Sequence[bool] = ()) -> R
 
 def read_model(model: Any, what: str) -> Run:
     """Read one round's model, or a checkpoint that holds one."""
+    parts, labels, left = numbers_of(model, what)
+    entries = {n: _entry(part, f"{n!r} in {what}", masks=True) for n, part in parts.items()}
+    return Run(entries, lambda new: models.replaced(model, new), 0, labels, left)
+
+
+def numbers_of(model: Any, what: str) -> tuple[dict[str, Any], dict[str, Any], tuple[str, ...]]:
+    """Return a model's arrays without copying them, its labels, and the names of the rest."""
     parts, beside = models.entries_of(model, what)
     labels = {}
     for name, part in (parts | beside).items():
-        counts = role_of(name) != DIM and "." not in name and "time" not in name  # not the clock
-        if counts and getattr(part, "ndim", 0) == 0:
+        single = getattr(part, "ndim", 0) == 0 and "." not in name
+        if single and role_of(name) != DIM and "time" not in name:  # not the clock
             value = part.item() if hasattr(part, "item") else part
             if isinstance(value, str | int) or ("round" in name and isinstance(value, float)):
                 labels[name] = value
-    entries = {
-        name: _entry(part, f"{name!r} in {what}", masks=True)
-        for name, part in parts.items()
-        if name not in labels and _is_numeric(part)
-    }
-    left = tuple(name for name in parts | beside if name not in entries)
-    return Run(entries, lambda new: models.replaced(model, new), 0, labels, left)
+    found = {name: part for name, part in parts.items() if name not in labels and _is_numeric(part)}
+    return found, labels, tuple(name for name in parts | beside if name not in found)
 
 
 def _is_numeric(part: Any) -> bool:

@@ -19,6 +19,8 @@ _BATCHES = 128
 ROUND_OFF = 4 * EPS
 _DRAWS = (1, 2)  # the axes of one coordinate
 _CLEARLY_LARGER = 0.95  # a quantile of F; below it, the batches' rougher estimate only adds noise
+_LONG_BATCH = 0.5  # the share of a long batch that a correlation time takes up at most
+_CORRELATED = 6  # over √batches, the excess of Geyer's sum that independent ones seldom reach
 # What a chain may miss of its long-run variance: a factor, and more for each correlation time
 # over its length.
 _ALLOWANCE, _PER_CORRELATION_TIME = 1.25, 20
@@ -99,6 +101,20 @@ def spread_of(series: Array, *, within_chains: bool = False) -> Spread:
     ratio = width * coarse.long_run / np.where(fine.long_run > 0, fine.long_run, np.inf)
     larger = fdtr(coarse.freedom, fine.freedom, ratio) > _CLEARLY_LARGER
     return fine.unless(larger, width * coarse.long_run, coarse.freedom)
+
+
+def spread_of_batches(series: Array, one_draw: Array) -> Spread:
+    """Estimate the spread of one chain's batch means, given the variance of one of its draws.
+
+    From a few dozen, Geyer's rule errs well on the large side. Batches that are long against the
+    correlation time are all but independent, so their variance serves unless they show otherwise.
+    """
+    found, count = spread_of(series), series.shape[2]
+    plain = found.variance * count / (count - 1)
+    time = plain / np.where(one_draw > 0, one_draw, np.nan)  # the correlation time, in batches
+    long = (time < _LONG_BATCH) & (found.long_run < plain * (1 + _CORRELATED / math.sqrt(count)))
+    # Under an exponential decay, each pair of neighbours has a correlation of a quarter of `time`.
+    return found.unless(long, plain * (1 + time / 2), count - 1)._replace(variance=one_draw)
 
 
 def between_chains(series: Array) -> Array:
