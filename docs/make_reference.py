@@ -11,7 +11,10 @@ import fedbias
 from fedbias._contracts import registry
 
 FOLDER = Path(__file__).with_name("reference")
-PACKAGES = ("algorithms", "objectives", "noise", "estimators", "data", "plot", "theory", "validate")
+PACKAGES = (
+    *("algorithms", "objectives", "noise", "estimators"),
+    *("data", "plot", "theory", "flower", "validate"),
+)
 VERBS = (
     "run",
     "predict",
@@ -27,7 +30,7 @@ VERBS = (
 # What a reader wants first. The other names follow, in the alphabet's order.
 FIRST = (
     *VERBS,
-    *("summarize", "richardson", "jackknife", "fit_intercept", "save", "load"),
+    *("summarize", "richardson", "jackknife", "Monitor", "fit_intercept", "save", "load"),
     *("Result", "Debiased", "Prediction", "Expansion", "Term", "Forecast", "Tuning", "Summary"),
     *(
         "ExactLaw",
@@ -51,7 +54,7 @@ TITLES = {
     "results": "Results",
     "built-ins": "Built-in plugins",
     "contracts": "For plugin authors",
-    "helpers": "Tables, plots and closed forms",
+    "helpers": "Tables, plots, closed forms and Flower",
 }
 BAR = r"\|"  # within a cell
 NOTICE = "<!-- Written by `make docs` from the docstrings; edit those. -->"

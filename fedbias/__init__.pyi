@@ -3,6 +3,7 @@ from . import (  # type: ignore[attr-defined]
     algorithms as algorithms,
     data as data,
     estimators as estimators,
+    flower as flower,
     noise as noise,
     objectives as objectives,
     plot as plot,
