@@ -51,10 +51,9 @@ def stop(processes):
             process.kill()
 
 
-def train(tables, config, log):
-    """Train on one CSV file for each site. `config` overrides the app's; Flower writes to `log`."""
-    link, *nodes = free_ports(1 + len(tables))
-    Path(config["models"]).unlink(missing_ok=True)
+def run(sites, config, log):
+    """Run the app with so many `sites`. `config` overrides the app's; Flower writes to `log`."""
+    link, *nodes = free_ports(1 + sites)
     processes, failure = [], f"The federation failed; see {log}"
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
@@ -82,13 +81,10 @@ def train(tables, config, log):
         address, local = f"{HOST}:{link}", ["--insecure", "--host", HOST, "--port"]
         start("flower-superlink", *local, link)
         wait_until(listening)
-        for number, (port, table) in enumerate(zip(nodes, tables, strict=True)):
-            site = write(f"site{number}.toml", {"number": number, "table": str(table)})
+        for number, port in enumerate(nodes):
+            site = write(f"site{number}.toml", {"site": number})
             start("flower-supernode", *local, port, "--superlink", address, "--node-config", site)
         write("config.toml", {"superlink": {"here": {"address": address, "insecure": True}}})
         overrides = write("run.toml", config)
         start("flwr", "run", Path(__file__).parent, "here", "--stream", "--run-config", overrides)
         wait_until(lambda: processes[-1].poll() is not None)
-    # `flwr run` succeeds even if the app fails.
-    if not Path(config["models"]).exists():
-        raise SystemExit(failure)
