@@ -143,6 +143,15 @@ def test_runs_that_blow_up_are_counted_and_left_out():
     assert f.curve().diverged.is_monotonic_increasing
 
 
+def test_a_group_that_blows_up_whole_does_not_end_the_others(monkeypatch):
+    monkeypatch.setattr(runs, "_GROUP", 1)
+    with pytest.warns(DiagnosticWarning):
+        f = fedbias.forecast(**RISKY | {"step_size": 0.35, "rounds": 11}, chains=30, compile=False)
+    assert 0 < f.diverged < 28
+    assert f"{f.diverged} of 30 runs blew up" in f.message
+    assert f.rmse < 1e6
+
+
 def test_a_score_that_is_not_finite_counts_as_a_blow_up():
     ends = fedbias.trajectory(**SHORT)[:, -1, 0]
     limit = np.sort(ends)[4]
