@@ -183,7 +183,8 @@ def _describe(table: _Files = None, **given: Any) -> None:
         summary = describe(paths, **values)
         if path:
             summary.save(path)
-            print(f"Wrote {summary} to {path}. It is plain text: read it before you send it.")
+            lost = f", without {summary.dropped:,} incomplete ones," * bool(summary.dropped)
+            print(f"Wrote a summary of {summary.rows:,} rows{lost} to {path}.")
         else:
             print(summary.to_json(ascii_only=True), end="")
 

@@ -1,4 +1,7 @@
-"""From the text of options to the values that the verbs take."""
+"""From the text of options to the values that the verbs take.
+
+Reading options imports no torch, which would take longer than all the rest of `describe`.
+"""
 
 import ast
 import importlib.util
@@ -11,10 +14,7 @@ from typing import Any
 from fedbias._base.errors import FedbiasError, PluginError, SettingError
 from fedbias._base.settings import Availability, Epochs, PerClient
 from fedbias._base.storage import files
-from fedbias._contracts import registry
-from fedbias._verbs.sweep.grid import VECTORS
 
-from .guess import guess_objective
 from .options import BATCHES, TABLE, Option
 
 FULL = "full"  # the batch size that stands for all of a client's rows
@@ -94,6 +94,10 @@ def _batch_noise(batches: Mapping[str, Any], noise: Any) -> Any:
 
 def build_plugins(values: dict[str, Any]) -> dict[str, Any]:
     """Replace the options of tables, and each (name, arguments) pair, by plugin instances."""
+    from fedbias._contracts import registry
+
+    from .guess import guess_objective
+
     table = {o.name: values.pop(o.name) for o in TABLE if o.name in values}
     if table:
         if "data" not in table:
@@ -117,6 +121,8 @@ def build_plugins(values: dict[str, Any]) -> dict[str, Any]:
 
 def zip_axes(values: dict[str, Any]) -> dict[str, Any]:
     """Replace a sweep's axes by `settings`, in which their values are paired in order."""
+    from fedbias._verbs.sweep.grid import VECTORS
+
     axes = {
         name: value
         for name, value in values.items()
@@ -176,6 +182,8 @@ def _each(value: Any, function: Any) -> Any:
 
 
 def _plugin(kind: str, given: Any, table: Mapping[str, Any]) -> Any:
+    from fedbias._contracts import registry
+
     if not isinstance(given, tuple):
         return given
     name, arguments = given

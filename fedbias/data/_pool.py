@@ -326,7 +326,7 @@ def _pick(site: SiteSummary, chosen: Sequence[tuple[str, str | None]]) -> Array:
     """Return the matrix that takes the `chosen` from a site's entries; one that it lacks is 0."""
     place = {key_of(*entry): j for j, entry in enumerate(entries(site.columns))}
     width = site.means.shape[1]
-    rows: list[int] = [place.get(key_of(*entry), width) for entry in chosen]
+    rows = np.array([place.get(key_of(*entry), width) for entry in chosen], np.intp)
     return np.eye(width + 1, width)[rows]
 
 

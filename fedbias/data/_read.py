@@ -7,9 +7,11 @@ from fedbias._base.errors import SettingError
 
 from ._dataset import Dataset
 from ._options import CONCENTRATION, PATH_TYPES, Name, Options
+from ._summary import SiteSummary
 
 Names = Name | Iterable[Name] | None
 Values = str | float | Iterable[str | float] | None
+_SITE_TYPES = (SiteSummary, *PATH_TYPES)
 
 
 def read(
@@ -118,7 +120,7 @@ def read(
 
 def with_target(source: Any, target: Any) -> tuple[Any, Any]:
     """Return the table and the target, which a tuple (X, y) holds together."""
-    if isinstance(source, tuple) and len(source) == 2 and not isinstance(source[0], PATH_TYPES):
+    if isinstance(source, tuple) and len(source) == 2 and not isinstance(source[0], _SITE_TYPES):
         if target is not None:
             raise SettingError("The tuple (X, y) holds the target already, so leave target out.")
         return source

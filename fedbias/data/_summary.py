@@ -145,8 +145,9 @@ class SiteSummary(Record):
 
     def __repr__(self) -> str:
         sums = "" if self.model is None else ", with sums at a model"
+        name = "" if self.name is None else f"{self.name!r}: "
         return (
-            f"SiteSummary({self.name!r}: {plural(self.rows, 'row')}, "
+            f"SiteSummary({name}{plural(self.rows, 'row')}, "
             f"{plural(len(self.columns), 'feature')}, {self.objective} of {self.target!r}{sums})"
         )
 

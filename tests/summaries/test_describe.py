@@ -1,6 +1,8 @@
 """What a site's summary holds, what it holds back, and its file."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -146,6 +148,15 @@ def test_a_summary_replaces_only_a_summary(tmp_path):
 def test_bad_input(options, words):
     with pytest.raises(fedbias.FedbiasError, match=words):
         describe(TABLE, **ASKED | options)
+
+
+@pytest.mark.slow
+def test_the_command_does_not_wait_for_torch(tmp_path):
+    TABLE[[*FEATURES, "ill"]].to_csv(path := tmp_path / "rows.csv", index=False)
+    command = [sys.executable, "-Ximporttime", "-m", "fedbias", "describe", path, "--target=ill"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "pandas" in imports
+    assert "torch" not in imports
 
 
 def test_the_command_writes_or_prints_the_same_summary(tmp_path, monkeypatch):

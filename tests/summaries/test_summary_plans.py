@@ -113,7 +113,7 @@ def test_poisson_is_refused_by_name():
 
 def test_what_the_sites_settled_cannot_be_changed():
     summaries = described(TABLE)
-    Logistic(summaries, target="ILL")
+    assert Logistic(tuple(summaries[:2]), target="ILL").site_rows.tolist() == [150, 400]
     for option in ({"features": "age"}, {"target": "kind"}, {"client": [1, 2]}, {"clients": 2}):
         with pytest.raises(SettingError, match=f"{next(iter(option))}= does not apply"):
             Logistic(summaries, **option)
