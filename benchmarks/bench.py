@@ -15,7 +15,8 @@ from pathlib import Path
 from harness import avx2, report
 
 DEFAULT = ("precision", "throughput", "uncompiled")
-PARTS = (*DEFAULT, "backends", "sampled_clients", "models", "forecasts", "scaling", "monitor")
+PARTS = (*DEFAULT, "backends", "sampled_clients", "models", "forecasts", "scaling")
+PARTS += ("monitor", "summaries")
 BUDGET = 1e13  # so many that only its tolerance ends a run
 CONTENDERS = ("fedbias", "c", "c-series", "torch.compile", "numpy", "jax", "numba")
 

@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 
 import fedbias
 from fedbias._contracts import registry
@@ -156,6 +157,17 @@ def test_real_data_from_a_file(example):
     assert "unused" not in output
     with pytest.raises(SystemExit, match="dose"):
         example("real_data.py", *arguments, "dsoe")
+
+
+@pytest.mark.slow
+def test_without_pooling(example):
+    output = example("without_pooling.py", "--quick")
+    (planned,), (audited, *_) = (numbers(output, start) for start in ("Planned:", "Audited:"))
+    assert planned[0] == pytest.approx(audited[0], rel=0.15)
+    rows = pd.concat(map(pd.read_csv, Path("exchange").glob("*/patients.csv")))
+    peer = smf.logit("ill ~ age + pressure + smoker", rows).fit(disp=False)
+    corrected = json.loads(Path("exchange/coordinator/corrected.json").read_text())
+    assert (abs(list(corrected.values()) - peer.params) < 0.01 * peer.bse).all()
 
 
 def python(*arguments, path=None, check=True):
