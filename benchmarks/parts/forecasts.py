@@ -21,7 +21,7 @@ class Size(NamedTuple):
     looped: int  # the runs of the usual loop, whose time is scaled up to `runs`
 
 
-SIZES = {"small": Size((28,), 32, 100, 4), "large": Size((1000, 940), 4, 20, 4)}
+SIZES = {"small": Size((28,), 32, 100, 4), "large": Size((1000, 940), 2, 50, 2)}
 ROWS = (*SIZES, "usual")
 
 

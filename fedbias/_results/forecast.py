@@ -51,7 +51,7 @@ class Forecast(Biased):
     """The error of one run's estimate, the mean of its last iterates. Vectors have shape (dim,).
 
     rmse² = |bias|² + |std|², and bias = transient + stationary_bias. If the forecast has scores and
-    no optimum, all that needs one is None.
+    no optimum, all that needs one is None, and `coordinates` is empty.
 
     Attributes:
         bias: The estimate's mean over runs, minus the optimum.

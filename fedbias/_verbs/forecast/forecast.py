@@ -127,7 +127,8 @@ def forecast_of(
             chains=chains,
             message=message,
             _original=original,
-            coordinates=problem.federation.coordinates(),
+            # Without an optimum none is shown, and a large model's take long to name.
+            coordinates=problem.federation.coordinates() if known else (),
             fit=judge.fit,
             settings=asked,
             versions=versions(),
