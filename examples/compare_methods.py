@@ -26,7 +26,12 @@ objectives = {
         curvatures[:, None, None], minimizers[:, None], weight=0.5
     ),
 }
-algorithms = [getattr(fedbias.algorithms, name)() for name in fedbias.algorithms.__all__]
+# DiLoCo's defaults are made for hundreds of local steps. With so few, its two momenta resonate.
+options = {"DiLoCo": {"server_momentum": 0.5, "betas": (0.5, 0.95)}}
+algorithms = [
+    getattr(fedbias.algorithms, name)(**options.get(name, {}))
+    for name in fedbias.algorithms.__all__
+]
 
 figure, axes = plt.subplots(2, figsize=(9, 9), layout="constrained")
 for ax, (title, objective) in zip(axes, objectives.items(), strict=True):

@@ -4,7 +4,8 @@ Float64 must change the gradient only a little. And the rows' losses, weighted a
 takes them, must give the gradient of their batch.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -67,6 +68,17 @@ def exact(own: Model, checked: Checked, data: Sequence[Tensor]) -> Model:
         for rows in others:
             _require_mean(model, points[0], model.converted(part[rows] for part in data), len(rows))
     return model
+
+
+def factors(model: Model, checked: Checked, data: Sequence[Tensor]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of parameters for which scaling one up and the other down changes nothing."""
+    batch = model.converted(part[checked.order[:MAPPED_AT_ONCE]] for part in data)
+    x = checked.points[0]
+    terms = model.unflatten(x * autograd(model.mean_loss, x, *batch))
+    slopes = sorted((float(each.sum()), name) for name, each in terms.items())  # in its log scale
+    for (first, one), (second, other) in itertools.pairwise(slopes):
+        if second - first < _DOUBLE * abs(first) and abs(first) > _DOUBLE * terms[one].norm():
+            yield one, other
 
 
 def _choose_mapping(model: Model, x: Tensor, batch: list[Tensor]) -> None:

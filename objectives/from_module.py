@@ -16,7 +16,7 @@ from fedbias import FedbiasError, Objective, RowObjective, SettingError, registe
 
 from ._backward import Checked, verify
 from ._blocks import own_blocks
-from ._exact import exact, unsteadiness
+from ._exact import exact, factors, unsteadiness
 from ._examples import block_size, clients_of, joined
 from ._model import Loss, Model, trainable
 from ._shapes import VECTORS
@@ -117,7 +117,7 @@ class FromModule(RowObjective):
         """Whether the module is one linear layer, under a usual loss that is a mean over rows."""
         return self._given.model.convex and not self.search_obstacle
 
-    @property
+    @functools.cached_property
     def search_obstacle(self) -> str:  # type: ignore[override]
         """Why no optimum should be sought, or ""."""
         model, size = self._given.model, len(self.owner) * self._given.model.row_size
@@ -135,7 +135,7 @@ class FromModule(RowObjective):
                 "an optimum thousands of passes; use fewer rows, give the outputs of frozen layers "
                 f"as the inputs, or give the point to measure from with optimum=.{_FINITE_RUNS}"
             )
-        return self._exact_obstacle()
+        return self._exact_obstacle() or self._symmetry()
 
     def as_trained(self) -> Objective:
         """Return the objective in the module's own precision, with the loss of each batch."""
@@ -239,6 +239,20 @@ class FromModule(RowObjective):
                 except FedbiasError as error:
                     self._refusal = str(error)
         return self._refusal and self._refusal + _FINITE_RUNS
+
+    def _symmetry(self) -> str:
+        """Return why a product of two parameters, as in LoRA, leaves no unique minimiser; or ""."""
+        shapes = dict(self._model.shapes)
+        for pair in factors(self._model, self._given.checked, self._given.data):
+            # Weight decay fixes the factors' scales, but those of a matrix can still be rotated.
+            rotates = all(len(shapes[name]) == 2 and min(shapes[name]) > 1 for name in pair)
+            if rotates or not self.weight_decay:
+                return (
+                    f"The module has no unique minimiser: it has a symmetry, since {pair[0]!r} and "
+                    f"{pair[1]!r} count only as a product. Use fedbias.forecast, with evaluate= "
+                    "or with any minimiser as optimum=."
+                )
+        return ""
 
     def _gradient(self, model: Model, theta: Tensor, shares: Tensor) -> Tensor:
         return self._over_blocks(model.gradients, theta, shares).add(theta, alpha=self.weight_decay)

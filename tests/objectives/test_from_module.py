@@ -287,6 +287,7 @@ def test_bad_input_is_named(change, words):
 
 
 RELU = nn.Sequential(nn.Linear(5, 200), nn.ReLU(), nn.Linear(200, 3))
+LOW_RANK = nn.Sequential(nn.Linear(5, 2, bias=False), nn.Linear(2, 3))
 HUGE = nn.Sequential(nn.Linear(5, 3), nn.Unflatten(1, (1, 3)), nn.Upsample(2**15), nn.Flatten())
 
 
@@ -300,6 +301,7 @@ HUGE = nn.Sequential(nn.Linear(5, 3), nn.Unflatten(1, (1, 3)), nn.Upsample(2**15
         ({"module": Calls(nn.functional.dropout)}, "draws random numbers"),
         ({"module": Calls(lambda y: y - y.mean(0))}, "mixes the rows"),
         ({"module": RELU}, "kinks.*optimum="),
+        ({"module": LOW_RANK, "weight_decay": 0.1}, "symmetry, since '..weight' and '..weight'"),
         ({"module": HUGE, "data": [(X.repeat(200, 1), Y.repeat(200))]}, "thousands of passes"),
         ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "plain mean"),
         ({"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}, "plain mean"),

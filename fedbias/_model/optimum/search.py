@@ -9,6 +9,7 @@ from torch import Tensor
 from fedbias._base import memory, validate
 from fedbias._base.errors import DiagnosticWarning, PluginError, SettingError, warn
 from fedbias._base.validate import EPS
+from fedbias._contracts.calls import overrides
 from fedbias._contracts.objective import Objective, PooledFit, named_shapes
 
 from .descent import Descent, End, Report, Root
@@ -112,6 +113,8 @@ def find_optimum(
         raise SettingError(_SYMMETRY)
     message = _REFUSALS[end].format(advice=objective.advice)
     aside = field.obstacle and f" Its curvature was taken from differences, as {field.obstacle}."
+    if not objective.unique_optimum and overrides(objective, Objective, "as_trained"):
+        aside += " fedbias.forecast with evaluate= needs no optimum."
     raise SettingError(message + aside)
 
 
