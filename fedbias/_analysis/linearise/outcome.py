@@ -15,9 +15,9 @@ from .derivative import Derivative, NotSmooth as NotSmooth
 
 # Rows of a rough W for each push, below which making W costs less than a run's marks would.
 ROWS_PER_PUSH = 4
-COARSEST = 1e-2  # relative error of a rough answer; it leaves 1e-4 of the variance that W removes
+COARSEST = 0.1  # relative error of a rough answer; it leaves 1% of the variance that W removes
 _FINEST = 100  # times the accuracy of a solve: the least error that can be told from its own
-_BELOW_BEND = 30  # how far below the round's own nonlinearity that error stays, to add no variance
+_BELOW_BEND = 5  # how far below the round's own nonlinearity that error stays, to add 4% at most
 
 
 @dataclass(frozen=True)

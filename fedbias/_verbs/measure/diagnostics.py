@@ -95,7 +95,7 @@ def halves(span: Span, estimator: Estimator) -> tuple[float, float]:
     middle = span.middle()
     if not middle:
         return 0.0, 0.0
-    first, second = span[:middle].estimate(estimator), span[middle:].estimate(estimator)
+    first, second = span[:middle].sampled(estimator), span[middle:].sampled(estimator)
     # Halves of a few mixing times are skewed, so their difference is given some slack.
     slack = 0.5 * np.hypot(first.stderr, second.stderr)
     return t_test(first.per_chain - second.per_chain, first.floor + second.floor + slack)

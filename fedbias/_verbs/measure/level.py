@@ -1,7 +1,6 @@
 """One problem inside a measurement: its prediction, if any, and the estimator that suits it."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -24,6 +23,7 @@ T = TypeVar("T")
 
 _FAR, _RAYS = 5, 6  # a search for kinks looks so many typical fluctuations out, along so many rays
 _KINK_SEARCH = 600  # rounds that it evaluates, roughly
+_QUICK_SEARCH = 2e7  # work that is not worth sparing
 _SHORTEST_RUN = 300  # mixing times of one chain, in a run of the fewest chains
 _USEFUL = 0.5  # the nonlinearity below which a prediction takes away more variance than it adds
 _PREFERRED, _ALWAYS_VALID = "coupled", "balance"
@@ -108,13 +108,14 @@ class Level:
         """What is known of the rare events."""
         return RareEvents(self.steady.flat, self.steady.point)
 
-    @functools.cached_property
-    def rare_effect(self) -> float:
-        """What one visit to a far kink, if there is one, could add to a chain's sum of x."""
-        return self.steady.spread * math.sqrt(self.steady.mixing_time) * self._may_have_kink()
+    def may_have_kink(self, matters: bool) -> bool:
+        """Say whether chains may yet meet a kink. A dear search is made only if it `matters`."""
+        quick = _KINK_SEARCH * self.steady.flat.cost.numbers <= _QUICK_SEARCH
+        return not (quick or matters) or self._has_kink
 
-    def _may_have_kink(self) -> bool:
-        """Say whether there is a kink where chains rarely go, or no search can rule one out."""
+    @functools.cached_property
+    def _has_kink(self) -> bool:
+        """Whether there is one where chains rarely go, or no search can rule one out."""
         steady, flat = self.steady, self.steady.flat
         if isinstance(steady, Piloted):  # the round is known to be far from smooth
             return True

@@ -23,7 +23,7 @@ from .identity import EXTENSIBLE, check_same_job, fingerprint, labelled_options
 from .level import Level, choose_again, fallback, fallback_message
 from .plan import BURN_IN, Plan, Schedule, make_plan, plan_for
 from .request import Request
-from .span import Estimate, Span, apply, combine, still_window
+from .span import Span, apply, combine, still_window
 from .stopping import Verdict, judge
 
 _NEAR_A_MARK = 1.25  # times the first mark: a shorter run would have halves too unequal to compare
@@ -108,11 +108,6 @@ class Measurement:
             self.target.levels, self.plan.choice.scales, self.simulation.segments(), strict=True
         )
         return [Span(level, scales, segments[self._dropped :]) for level, scales, segments in parts]
-
-    def combined(self, spans: list[Span]) -> Estimate:
-        """Return the estimate of the target."""
-        estimates = [span.estimate(self.estimator) for span in spans]
-        return combine(estimates, self.target.weights, self.target.offset)
 
     def diagnose(self, span: Span) -> dict[str, Diagnostic]:
         """Return the checks on one level."""
@@ -199,12 +194,14 @@ class Measurement:
     def _judge(self, spans: list[Span], rounds: int) -> Verdict:
         count = len(spans[0].segments)
         recent = [[s[k : k + 1] for s in spans] for k in range(max(count - _RECENT, 0), count)]
-        variances = [
-            self.combined(part).per_chain.var(0, ddof=1) * part[0].rounds for part in recent
-        ]
+        target, variances = (self.target.weights, self.target.offset), []
+        for part in recent:
+            found = combine([span.sampled(self.estimator) for span in part], *target)
+            variances.append(found.per_chain.var(0, ddof=1) * part[0].rounds)
+        estimates = [span.estimate(self.estimator) for span in spans]
         return judge(
-            estimate=self.combined(spans),
-            reference=spans[0].estimate(self.estimator).bias,
+            estimate=combine(estimates, *target),
+            reference=estimates[0].bias,
             variance=np.mean(variances, 0) * rounds / spans[0].rounds,
             spread=spans[0].level.steady.spread,
             rounds=rounds,

@@ -14,6 +14,9 @@ from fedbias._results.result import Moment, standard_error
 from .chains import Segment
 from .level import Level
 
+_STILL_DUE = 3  # the rule of three: what was never seen may still be due so many times
+_SLIGHT = 0.3  # standard errors: an allowance that widens an interval by under 5%
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -81,7 +84,7 @@ class Span:
         tails = self.level.tails.unmet(last.shape[1] * self.rounds, powers)
         return Window(self.level.context, self.scales, self.rounds, *averages, last, tails)
 
-    def estimate(self, estimator: Estimator) -> Estimate:
+    def sampled(self, estimator: Estimator) -> Estimate:
         """Apply `estimator`, and measure its answer from the optimum."""
         steady, window = self.level.steady, self.window()
         drift = (steady.x - steady.problem.optimum.point).cpu().numpy()
@@ -91,22 +94,33 @@ class Span:
             abs(self.segments[-1]["leak"][0, :, : len(drift)]).mean(0)
             * steady.flat.x_scale.cpu().numpy()
         )
-        values = apply(estimator, window)
+        return Estimate(drift + apply(estimator, window), steady.floor + floor + leak)
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        """Do `sampled`, and allow for what is too rare to have shown in the chains."""
+        found, window = self.sampled(estimator), self.window()
         with blaming(estimator, "unseen"):
-            unseen = np.minimum(estimator.unseen(window), steady.spread) + self._unmet(window)
-        return Estimate(drift + values, steady.floor + floor + leak, unseen)
+            unseen = np.minimum(estimator.unseen(window), self.level.steady.spread)
+        kink = self._of_kink(window)
+        kink *= self.level.may_have_kink(bool(kink > _SLIGHT * np.median(found.stderr)))
+        return Estimate(found.per_chain, found.floor, unseen + kink + self._unmet(window))
+
+    def _of_kink(self, window: Window) -> float:
+        """Bound what a kink that no chain has met would add to a mean."""
+        steady, rounds = self.level.steady, window.mean.shape[1] * self.rounds
+        visit = steady.spread * steady.mixing_time**0.5  # what one adds to a chain's sum of x
+        if window.context.symmetric_noise:
+            return float(_STILL_DUE * visit / rounds)
+        # A correction takes every value of the noise in full, where the round may clip it.
+        clipped = 2**0.5 * self.level.tails.unmet_mean(rounds, window.tails)
+        return float(visit * (_STILL_DUE / rounds + clipped))
 
     def _unmet(self, window: Window) -> Array:
-        """Bound what events, kinks and rare values that no chain has met could add to a mean."""
+        """Bound what events and rare values that no chain has met could add to a mean."""
         level, steady = self.level, self.level.steady
         rounds, time = window.mean.shape[1] * self.rounds, steady.mixing_time
         alike = np.ptp(window.mean[0], 0).max() <= steady.floor
-        # The rule of three: what was never seen may still be due three times.
-        unmet = 3 * max(level.rare_effect, alike * steady.spread * time) / rounds
-        # A correction takes every value of the noise in full, where the round may clip it.
-        if level.rare_effect and not window.context.symmetric_noise:
-            gain = steady.spread * (2 * time) ** 0.5
-            unmet += gain * level.tails.unmet_mean(rounds, window.tails)
+        unmet = _STILL_DUE * alike * steady.spread * time / rounds
         # Chains that all agree, on noise that does not sum to zero, have yet to meet a rare value.
         if alike and (window.tails.share or steady.floor < abs(window.correction[0]).max() / 100):
             unmet += steady.spread
