@@ -165,7 +165,7 @@ class Descent:
 
         field, origin, mass = self.field, self.x, _INERTIA * time
 
-        def velocity(_: float, moved: Array) -> Array:
+        def velocity(t: float, moved: Array) -> Array:
             gradient = field(x := origin + origin.new_tensor(moved))
             # Between any two points of a convex loss, the gradient changes along the move.
             move, change, self._last = x - self._last[0], gradient - self._last[1], (x, gradient)
@@ -184,13 +184,14 @@ class Descent:
         least = self._tolerance() or _TOLERANCE * time * self._first
         atol = (least + EPS * origin.abs()).cpu().numpy()
         options: dict[str, Any] = {"rtol": _TOLERANCE, "first_step": _FIRST_STEP * time}
+        method: Callable[..., OdeSolver] = BDF if stiff else RK23
+        function: Callable[[float, Array], Array] = velocity
         if stiff:
-            return BDF(velocity, 0, 0 * atol, time, atol=atol, jac=jacobian, **options)
+            options["jac"] = jacobian
         # Inertia would make a field that turns unstable.
-        if self._last_stage > _STAGE / 10 and field.hessian(origin).is_symmetric:
-            atol = np.tile(atol, 2)
-            return RK23(with_inertia, 0, 0 * atol, time, atol=atol, **options)
-        return RK23(velocity, 0, 0 * atol, time, atol=atol, **options)
+        elif self._last_stage > _STAGE / 10 and field.hessian(origin).is_symmetric:
+            function, atol = with_inertia, np.tile(atol, 2)
+        return method(function, 0, 0 * atol, time, **options | {"atol": atol})
 
     def _finish(self, work: int) -> Root | End | None:
         """Try Newton's method. None means that descent must go on."""

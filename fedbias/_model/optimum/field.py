@@ -182,7 +182,8 @@ class Hessian:
     def matrix(self) -> Tensor:
         """H, which takes a product for each coordinate."""
         if self._stored is not None:
-            return torch.tensordot(self.field.weights, self._stored, 1)
+            mean: Tensor = torch.tensordot(self.field.weights, self._stored, 1)
+            return mean
         return torch.stack(list(map(self, torch.eye(self.field.dim).to(self.x))), 1)
 
     @functools.cached_property
