@@ -1,29 +1,35 @@
-"""Write algorithms.md from the built-in algorithms and `fedbias.expand`."""
+"""Write algorithms.md from the built-in algorithms, `fedbias.derive` and `fedbias.predict`."""
 
 import inspect
 from pathlib import Path
 
 import numpy as np
+import sympy
 
 import fedbias
 from fedbias import algorithms
+from fedbias._results.formula import text
 
 PAGE = Path(__file__).with_name("algorithms.md")
-LOCAL_STEPS, CLIENTS = 4, 8
+LOCAL_STEPS = 4
 BUILT_IN = {name: getattr(algorithms, name) for name in algorithms.__all__}
-VARIANTS = {
-    "FedAvg": [
-        {"server_step_size": 2},
-        {"server_momentum": 0.5},
-        {"server_momentum": 0.5, "nesterov": True},
-        {"client_momentum": 0.5},
-    ],
-    "Scaffold": [{"server_step_size": 2}, {"option": 1}],
-    "DecentralizedSGD": [{"topology": "complete"}],
-    "GradientTracking": [{"topology": "complete"}],
-}
-NOT_SMOOTH = {"DPFedAvg", "DiLoCo", "FedAdam", "FedMedian", "FedYogi"}
-RANDOM_ONLY = {"CompressedFedAvg", "FedVARP", "ProxSkip"}
+LETTERS = {"server_step_size": "η", "server_momentum": "β", "momentum": "β"}
+LETTERS |= {"client_momentum": "ρ", "mu": "μ", "alpha": "α", "extra_draws": "K"}
+EXACT = [  # a class, its symbols, and its other options
+    ("FedAvg", [], {}),
+    ("FedAvg", ["server_step_size", "server_momentum"], {}),
+    ("FedAvg", ["server_momentum"], {"nesterov": True}),
+    ("FedNova", [], {}),
+    ("FedProx", ["mu"], {}),
+    ("DecentralizedSGD", [], {"topology": "complete"}),
+    ("Scaffold", ["server_step_size"], {}),
+    ("Scaffold", [], {"option": 1}),
+    ("GradientTracking", [], {"topology": "complete"}),
+    ("JackknifeScaffold", [], {}),
+    ("Mime", ["extra_draws"], {}),
+    ("Mime", ["momentum"], {}),
+    ("MinibatchSGD", [], {}),
+]
 RANDOM_STEP_SIZE = 0.02
 RANDOM = [  # a class, its options, and the clients drawn of four
     *((title, {}, 2) for title in ("FedAvg", "FedVARP", "Mime", "Scaffold", "JackknifeScaffold")),
@@ -44,57 +50,46 @@ Give an algorithm by name, or as an instance such as `fedbias.algorithms.FedProx
 
 An algorithm refuses [unequal steps or absent clients](federation.md) if it does not support them.
 
-## Leading terms of the bias
+## Exact laws
 
-The tables hold coefficients from `fedbias.expand`, for H = {steps} local steps and Rademacher
-noise of variance 1. γ is the step size and N the number of clients. The numbers belong to these two
-problems; call `expand` for your own. † marks a coefficient known only to leading order in the
-noise.
+These come from [`fedbias.derive`](theory.md#derive-an-exact-law), for N identical scalar clients
+with f′(x) = a x + τ x²/2, noise of variance σ², step size γ and H local steps. Each column holds a
+term's coefficient over τσ². The drift is the leading bias without noise for unlike quadratic
+clients, where cov is the covariance of their curvatures and their gradients at the optimum.
 
-### Identical clients
+{exact}
 
-Every client has f'(x) = x + ½ log cosh x.
+More clients remove the γ/N term, but not the floor of order γ². `JackknifeScaffold`, `Mime` and
+`MinibatchSGD` have a floor of exactly 0. Higher powers of the noise add nothing to these terms.
 
-```py
-fedbias.expand(algorithm="scaffold", objective="logcosh", local_steps={steps})
-```
+With client momentum, the law is not rational in H, so it is derived at one H. At H = 2:
 
-{identical}
+{momentum}
 
-More clients remove the γ/N term but not the γ² term. The last column is the N at which the two are
-equal; some methods have no γ² term. On a ring the clients are not interchangeable, so there
-is no series in 1/N. At N = {clients}:
+FedDyn's iterate keeps a variance of order 1/N as γ shrinks, so it alone has a term with no γ, and
+higher powers of the noise could add to each of its terms:
 
-{rings}
+{feddyn}
 
-FedDyn alone has a term with no γ. At a fixed `alpha`, the variance of its iterate stays of order
-1/N as γ shrinks, and so does its bias.
+On a ring the clients are not interchangeable, so there is no law in 1/N. There, and for any other
+objective, [`expand`](prediction.md#the-bias-law-expand) gives the coefficients as numbers.
 
-### Different clients, at N = {clients}
+## Sampling, skipping and compression
 
-In the second problem, client c has f'(x) = a_c (x − m_c) + ½ log cosh(x − m_c), with a_c evenly
-spaced from 0.75 to 1.5 and m_c from 1 to −1.
-
-{fixed}
-
-"Drift" is the γ coefficient without noise, which is the bias that heterogeneity alone causes. The
-other columns include it.
-
-### Sampling, skipping and compression
-
-These are from `fedbias.predict` at γ = {random_step_size}, for the second problem with four clients
-and two dimensions. The table shows the first coordinate. Compression sends one of the two, at
-random.
+These are from `fedbias.predict` at γ = {random_step_size} and H = {steps}, with Rademacher noise of
+variance 1. In each of two dimensions, client c of four has the gradient
+a_c (x − m_c) + ½ log cosh(x − m_c), with a_c evenly spaced from 0.75 to 1.5 and m_c from 1 to −1.
+The table shows the first coordinate. Compression sends one of the two, at random.
 
 {random}
 
 With all clients and one coordinate, `FedVARP` and `CompressedFedAvg` are FedAvg.
 
-### Rounds that are not smooth
+## Rounds that are not smooth
 
 `FedAdam`, `FedYogi`, `DiLoCo`, `FedMedian`, top-k compression, and `DPFedAvg` whose clip takes
 effect have no law, and `predict` refuses them. `run` measures them: `examples/compare_methods.py`
-does so for every built-in method, on both problems.
+does so for every built-in method, with identical and with different clients.
 """
 
 
@@ -127,11 +122,21 @@ def catalogue():
     return table(header, rows)
 
 
-def cell(law, step_order, client_order=0):
-    term = law.term(step_order, client_order)
-    # The nudge keeps a tie such as 0.59375 from falling either way with the numerical error.
-    value = term.value.item() * (1 + 1e-5)
-    return f"{value + 0:.4g}".replace("-", "−") + ("" if term.complete else "†")
+def laws(methods, orders, **settings):
+    tau, sigma = sympy.symbols("tau sigma")
+    letters = {sympy.Symbol(name): sympy.Symbol(letter) for name, letter in LETTERS.items()}
+    rows = []
+    for title, symbols, options in methods:
+        momentum = {"server_momentum": 0.5} if options.get("nesterov") else {}
+        law = fedbias.derive(BUILT_IN[title](**options, **momentum), symbols=symbols, **settings)
+        cells = [
+            *(law.coefficient(*each) / (tau * sigma**2) for each in orders.values()),
+            law.drift,
+        ]
+        shown = [*(f"{name}={LETTERS[name]}" for name in symbols), *arguments(options)]
+        formulas = (text(sympy.factor(cell.xreplace(letters))) for cell in cells)
+        rows.append([f"`{title}({', '.join(shown)})`", *formulas])
+    return table(["Algorithm", *orders, "Drift"], rows)
 
 
 def unlike(clients, dim=1):
@@ -158,41 +163,16 @@ def random_rounds():
 
 def page():
     """Return the page's text."""
-    different = unlike(CLIENTS)
-    identical, rings, fixed = [], [], []
-    for title, cls in BUILT_IN.items():
-        if title in NOT_SMOOTH | RANDOM_ONLY:
-            continue
-        for options in [{}, *VARIANTS.get(title, [])]:
-            label = f"`{title}({', '.join(arguments(options))})`"
-            method = {"algorithm": cls(**options), "noise": "rademacher"}
-            method["local_steps"] = LOCAL_STEPS
-            if getattr(method["algorithm"], "topology", "complete") == "complete":
-                law = fedbias.expand(**method)
-                product = law.crossover(1)
-                meeting = f"{product:.3g}/γ" if product < np.inf else "never"
-                if law.coefficient(0, 1).any():
-                    meeting = ""  # the γ/N term does not lead
-                terms = [cell(law, *orders) for orders in ((0, 1), (1, 1), (2, 0), (2, 1), (3, 0))]
-                identical.append([label, *terms, meeting])
-            else:
-                law = fedbias.expand(**method, clients=CLIENTS)
-                rings.append([label, *(cell(law, order) for order in (0, 1, 2))])
-            if options:
-                continue
-            other = fedbias.expand(**method, objective=different)
-            quiet = fedbias.expand(**method | {"noise": "none"}, objective=different)
-            fixed.append([label, *(cell(other, order) for order in (0, 1, 2)), cell(quiet, 1)])
-    columns = ["Algorithm", "γ⁰", "γ", "γ²"]
+    orders = {"γ/N": (1, 1), "γ²": (2, 0), "γ²/N": (2, 1)}
+    leading = {"γ/N": (1, 1), "γ²": (2, 0)}
     return TEMPLATE.format(
         catalogue=catalogue(),
+        exact=laws(EXACT, orders),
+        momentum=laws([("FedAvg", ["client_momentum"], {})], leading, local_steps=2),
+        feddyn=laws([("FedDyn", ["alpha"], {})], {"1/N": (0, 1)} | leading),
         steps=LOCAL_STEPS,
-        clients=CLIENTS,
         random=random_rounds(),
         random_step_size=RANDOM_STEP_SIZE,
-        identical=table(["Algorithm", "1/N", "γ/N", "γ²", "γ²/N", "γ³", "Crossover"], identical),
-        rings=table(columns, rings),
-        fixed=table([*columns, "Drift: γ"], fixed),
     )
 
 

@@ -32,16 +32,8 @@ FIRST = (
     *VERBS,
     *("summarize", "richardson", "jackknife", "Monitor", "fit_intercept", "save", "load"),
     *("Result", "Debiased", "Prediction", "Expansion", "Term", "Forecast", "Tuning", "Summary"),
-    *(
-        "ExactLaw",
-        "Algorithm",
-        "State",
-        "Round",
-        "Objective",
-        "RowObjective",
-        "Noise",
-        "AdditiveNoise",
-    ),
+    "ExactLaw",
+    *("Algorithm", "State", "Round", "Objective", "RowObjective", "Noise", "AdditiveNoise"),
     *("RowNoise", "Stream", "Estimator", "Window", "Context"),
 )
 FOR_PLUGINS = ("Stream", "State", "tally", "check")  # besides those of fedbias._contracts

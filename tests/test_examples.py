@@ -202,6 +202,16 @@ def test_plugin_package_is_found_and_a_broken_plugin_fails_alone(tmp_path):
     assert "Traceback" not in failed.stderr
 
 
+@pytest.mark.slow
+def test_exact_law(example):
+    output = example("exact_law.py", "--quick")
+    rows = [numbers(output, rate)[0] for rate in ("1.0", "0.5", "0.1")]
+    assert rows[0][1] < rows[1][1] < rows[2][1] < 0
+    for formula, measured, stderr in rows:
+        # The law stops at γ³, and the next terms are about γ²H² of it.
+        assert measured == pytest.approx(formula, abs=4 * stderr + abs(formula) / 256)
+
+
 @pytest.mark.study
 def test_the_page_of_algorithms_is_current():
     script = runpy.run_path(str(ROOT / "docs" / "make_algorithms.py"))

@@ -91,10 +91,8 @@ def _verb(
 
             if files and not given.get("data"):
                 raise SettingError(f"{files[0]!r} belongs to no option; a table follows --data.")
-            given["data"] = [
-                *(given.get("data") or ()),
-                *(files or ()),
-            ]  # a shell expands --data *.csv
+            # A shell expands --data *.csv.
+            given["data"] = [*(given.get("data") or ()), *(files or ())]
             values = parsing.read_options(options, given, [*fields, *_AXES] if more else [])
             output.check_destinations(values)
             extra = {x.name: values.pop(x.name) for x in own + _COMMON if x.name in values}

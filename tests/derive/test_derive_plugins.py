@@ -76,8 +76,18 @@ def test_what_the_constructor_computes_follows_the_symbol():
 
     own = sympy.Symbol("option_gamma")
     assert server_step_size(Squared(), ["rate", "gamma"]) == own * rate**2
-    with pytest.raises(fedbias.SettingError, match="computed from the constructor's options"):
+    with pytest.raises(fedbias.SettingError, match="one of 'rate', 'gamma'"):
         server_step_size(Squared(), ["server_step_size"])
+
+
+def test_a_number_that_the_constructor_sets_itself_can_be_a_symbol():
+    class Fixed(built_in.FedAvg):
+        def __init__(self):
+            super().__init__()
+            self.rate = 0.25
+            self.server_step_size = 1 - self.rate
+
+    assert server_step_size(Fixed()) == 1 - rate
 
 
 def test_a_law_holds_on_the_branch_of_the_given_value():
@@ -122,7 +132,7 @@ def moved(change):
         (moved(lambda d, r: d + d * d), "mul"),
         (moved(lambda d, r: d if d.sum() < 1e6 else 0 * d), "lt"),
         (moved(lambda d, r: torch.from_numpy(np.clip(d.numpy(), -9, 9))), "numpy"),
-        (moved(lambda d, r: d * math.sqrt(2)), r"1\.41421 is neither"),
+        (moved(lambda d, r: d * math.sqrt(2)), r"rounded number 1\.41421"),
         (moved(lambda d, r: d + 0.5), "constant"),
         (moved(lambda d, r: -d), "no small step size is stable"),
         (moved(lambda d, r: d[:1]), "treats its clients differently"),
@@ -138,7 +148,7 @@ def test_other_rounds_are_refused(algorithm, reason):
 
 @pytest.mark.parametrize("lose", [math.sqrt, lambda r: 1 - float(r), lambda r: round(r, 2)])
 def test_a_symbol_that_cannot_be_followed_never_becomes_a_number(lose):
-    with pytest.raises(fedbias.FedbiasError, match=r"nor rational in its options|rounded"):
+    with pytest.raises(fedbias.FedbiasError, match="rounded"):
         server_step_size(moved(lambda d, r: d * lose(r)))
 
 

@@ -57,12 +57,12 @@ def derive(settings: DeriveSettings) -> ExactLaw:
             "expand gives the law at that number."
         )
     with engine_access():
+        recipe = Recipe(algorithm)
         # This refuses a plugin that breaks its contract, in the words of every other verb.
         trial = FederationSettings(
             algorithm=algorithm, clients=_MANY, local_steps=steps or _TRIAL_STEPS
         )
         prepare(resolve(trial), SMALL_STEP, torch.zeros(1, dtype=torch.float64))
-        recipe = Recipe(algorithm)
         derivation = _Derivation(recipe, _names(settings.symbols, recipe), order, steps)
         mean, deviation, drift = derivation.run()
     gamma, tau, sigma, cov = sympy.symbols("gamma tau sigma cov")
@@ -152,7 +152,11 @@ class _Derivation:
             self.N: "expand(clients=...) gives the law at one number of clients.",
         }.get(count, "Leave it out of symbols to get the law at its given value.")
         formulas, least = interpolate(
-            lambda value: self._values({**at, count: value}, free[1:]), count, first, advice
+            lambda value: self._values({**at, count: value}, free[1:]),
+            count,
+            first,
+            self.order + 3,
+            advice,
         )
         if least > 1:
             self.conditions.add(count.as_expr() >= least)

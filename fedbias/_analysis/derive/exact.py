@@ -96,9 +96,9 @@ class Ledger:
             )
         if self.strays:
             raise PredictionError(
-                f"{name} has no exact law, because its number {self.strays[0]:.6g} is neither a "
-                "simple fraction nor rational in its options. Roots, math, NumPy, and arithmetic "
-                "after float() make such numbers; pass it as an option, or use expand."
+                f"{name} has no exact law, because it uses the rounded number {self.strays[0]!r}. "
+                "Only arithmetic on its options and on simple fractions stays exact, and not a "
+                "root, math, NumPy or float(); make an option of the number, or use expand."
             )
 
     def constant(self, key: float) -> FracElement:

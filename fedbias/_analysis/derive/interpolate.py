@@ -12,15 +12,19 @@ from fedbias._base.errors import PredictionError
 _MOST_VALUES = 14  # so the degrees above and below the line add up to at most 11
 _SPARE = 2  # values beyond those that decide a formula
 _FARTHER = 5  # from the last of those to one more
-_GROWING = 7  # values, over which degrees in the other symbols that only rise show a power like ρᴴ
 
 
 def interpolate(
-    values_at: Callable[[int], list[FracElement]], count: FracElement, first: int, advice: str
+    values_at: Callable[[int], list[FracElement]],
+    count: FracElement,
+    first: int,
+    patience: int,
+    advice: str,
 ) -> tuple[list[FracElement], int]:
     """Return the functions of `count` that have these values, and the least count they hold at.
 
-    That is `first`, or a little more if the first values are exceptions.
+    That is `first`, or a little more if the first values are exceptions. If the degree in the other
+    symbols rises at each of the first `patience` values, there is a power such as ρᴴ.
     """
     points: list[int] = []
     table: list[list[FracElement]] = []
@@ -44,7 +48,7 @@ def interpolate(
                 return found, max(wrong, default=first - 1) + 1
             break
         degrees = [max(sum(power) for v in row for power in (*v.numer, *v.denom)) for row in table]
-        if len(degrees) == _GROWING and degrees == sorted(set(degrees)):
+        if len(degrees) == patience and degrees == sorted(set(degrees)):
             break
     raise PredictionError(
         f"The law is not rational in {count}: no ratio of polynomials of low degree has its values "

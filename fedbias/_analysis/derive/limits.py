@@ -10,7 +10,8 @@ _LIMITS = {
     "length": (12, "terms in a series"),
     "work": (10**7, "products of terms"),
 }
-_OVERHEAD = 50  # of multiplying two rational functions, in products of terms
+# What multiplying two rational functions costs besides, and with a common factor to look for.
+_OVERHEAD, _CANCELLING = 50, 400
 
 
 def check_size(kind: str, size: float) -> None:
@@ -32,6 +33,7 @@ class Budget:
     def times(self, first: FracElement, second: FracElement) -> FracElement:
         """Multiply two rational functions, if the work allows it."""
         left, right = (len(each.numer) * len(each.denom) for each in (first, second))
-        self.work += left * right + _OVERHEAD
+        easy = len(first.denom) == len(second.denom) == 1
+        self.work += left * right + (_OVERHEAD if easy else _CANCELLING)
         check_size("work", self.work)
         return first * second
