@@ -118,6 +118,15 @@ def test_the_dependence_on_the_steps_is_confirmed():
             fedbias.derive(Stepwise(size), order=1)
 
 
+class Lagged(fedbias.Algorithm):
+    def init(self, x, clients):
+        return {"x": x, "past": x.new_zeros(20, len(x))}
+
+    def forward(self, state, round_):
+        x = round_.average(round_.descend(state["past"].mean(0)))
+        return {"x": x, "past": torch.cat([x[None], state["past"][:-1]])}
+
+
 def moved(change):
     return Server(lambda x, theta, r: x + change(theta - x, r).mean(0))
 
@@ -138,6 +147,7 @@ def moved(change):
         (moved(lambda d, r: d[:1]), "treats its clients differently"),
         (built_in.GradientTracking(), "treats its clients differently"),
         (built_in.DecentralizedSGD(np.full((3, 3), 1 / 3)), "fixes the number of clients"),
+        (Lagged(), "limit of 8 numbers of state"),
         (built_in.Mime(extra_draws=100), "limit of 60 gradients"),
     ],
 )
@@ -146,10 +156,26 @@ def test_other_rounds_are_refused(algorithm, reason):
         fedbias.derive(algorithm)
 
 
+@pytest.mark.slow
+def test_a_derivation_ends_at_its_limit_of_work():
+    symbols = ["client_momentum", "server_momentum", "server_step_size"]
+    with pytest.raises(fedbias.PredictionError, match="limit of 10,000,000 products"):
+        fedbias.derive("fedavg", symbols=symbols, local_steps=20, order=4)
+
+
 @pytest.mark.parametrize("lose", [math.sqrt, lambda r: 1 - float(r), lambda r: round(r, 2)])
 def test_a_symbol_that_cannot_be_followed_never_becomes_a_number(lose):
     with pytest.raises(fedbias.FedbiasError, match="rounded"):
         server_step_size(moved(lambda d, r: d * lose(r)))
+
+
+def test_a_step_size_that_cannot_be_followed_never_becomes_a_number():
+    class Decayed(fedbias.Algorithm):
+        def forward(self, state, round_):
+            return {"x": (1 - float(round_.step_size)) * round_.average(round_.descend(state["x"]))}
+
+    with pytest.raises(fedbias.PredictionError, match=r"rounded number 0\.999"):
+        fedbias.derive(Decayed())
 
 
 @pytest.mark.parametrize(

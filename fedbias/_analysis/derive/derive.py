@@ -145,7 +145,7 @@ class _Derivation:
             self.spared = min(self.spared, found.spared)
             return [*found.mean, *found.deviation, *found.drift]
         count, first = free[0], _FEW if free[0] == self.N else 1
-        if count == self.H and self._fails({**at, count: first}):
+        if self._fails({**at, count: first}):
             first += 1  # as a round does that divides by H − 1
         advice = {
             self.H: "Give local_steps a number to get the exact law at that number.",

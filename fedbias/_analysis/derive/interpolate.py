@@ -24,7 +24,7 @@ def interpolate(
     """Return the functions of `count` that have these values, and the least count they hold at.
 
     That is `first`, or a little more if the first values are exceptions. If the degree in the other
-    symbols rises at each of the first `patience` values, there is a power such as ρᴴ.
+    symbols still rises after `patience` values, there is a power such as ρᴴ.
     """
     points: list[int] = []
     table: list[list[FracElement]] = []
@@ -48,7 +48,7 @@ def interpolate(
                 return found, max(wrong, default=first - 1) + 1
             break
         degrees = [max(sum(power) for v in row for power in (*v.numer, *v.denom)) for row in table]
-        if len(degrees) == patience and degrees == sorted(set(degrees)):
+        if len(degrees) > patience and degrees[-1] > max(degrees[:-1]):
             break
     raise PredictionError(
         f"The law is not rational in {count}: no ratio of polynomials of low degree has its values "

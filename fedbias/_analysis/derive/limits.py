@@ -6,7 +6,7 @@ from fedbias._base.errors import PredictionError
 
 _LIMITS = {
     "gradients": (60, "gradients for each client in a round"),
-    "state": (12, "numbers of state at the server and one client"),
+    "state": (8, "numbers of state at the server and one client"),
     "length": (12, "terms in a series"),
     "work": (10**7, "products of terms"),
 }

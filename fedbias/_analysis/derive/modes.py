@@ -17,7 +17,7 @@ from .exact import Form, Ledger
 from .limits import check_size
 from .operations import entries, following
 
-SMALL_STEP = 1e-4  # the step size that a branch on it sees
+SMALL_STEP = 1e-4  # about the step size that a branch on it sees
 _MEAN, _DEVIATION = 0, 1
 
 Call = tuple[int, int | None]  # a gradient's step and half
@@ -115,7 +115,7 @@ class _Tracer:
             state[name] = flat.view(shape)
         ones, gamma = torch.ones(self.clients, 1), self.ledger.field.gens[0]
         round_ = Round(
-            step_size=self.ledger.option(gamma, SMALL_STEP),
+            step_size=self.ledger.option(gamma, SMALL_STEP * (1 + self.ledger.random.random())),
             local_steps=local_steps,
             weights=ones / self.clients,
             present=ones.bool(),
