@@ -164,7 +164,7 @@ def _fit(problem: Problem, in_clients: bool) -> _Fit:
     floors = np.array([[node.round_off] for node in nodes])
     floors = np.tile(floors + problem.optimum.errors.cpu().numpy() / scale, count)
     found, largest = by_layer(shifts), abs(shifts).max()
-    if (abs(drifts).reshape(floors.shape) > floors).any():
+    if (abs(drifts).reshape(floors.shape) > _SAFETY * floors).any():
         found[:, 0] += series(drifts, floors)
         largest = max(largest, abs(drifts).max())
     powers = (step_sizes[0] ** np.arange(_HIGHEST_ORDER + 1))[:, None, None]
