@@ -64,7 +64,7 @@ def series(terms: Iterable[tuple[int, int, sympy.Expr, bool]], for_latex: bool =
     minus, brackets = ("-", r"\left({}\right)") if for_latex else ("−", "({})")
     written = ""
     for j, k, value, complete in (term for term in terms if term[2] != 0):
-        negative = value.as_ordered_terms()[0].could_extract_minus_sign()
+        negative = value.as_ordered_terms("lex")[0].could_extract_minus_sign()
         size = write(-value if negative else value)
         if value.is_Add or not (for_latex or value.is_Float or value.is_Integer):
             size = brackets.format(size)

@@ -33,6 +33,7 @@ def test_a_short_sum_of_powers_is_found_and_written():
     assert r"-\left(\frac{5 H}{24} - \frac{1}{4} + \frac{1}{24 H}\right) \gamma" in law.to_latex()
     assert law.at(40).coefficient(2)[0] == pytest.approx(-39 * 199 / 960)
     assert law.powers(2).keys() == {-1, 0, 1}
+    assert law_of(lambda h: (1 - h) / 8).formula() == "−(H/8 − 1/8) γ² + …"
     assert law_of(lambda h: np.pi * h**2).formula() == "(3.14159 H²) γ² + …"
     with pytest.raises(fedbias.SettingError, match=r"law\.at\(4\)"):
         law.coefficient(2)

@@ -50,7 +50,9 @@ class Recipe:
 
         given = (*copy.deepcopy((dict(self._bound.arguments), self._later)), dict(replaced))
         arguments, later, replaced = tree_map_only((float, np.floating), exact, given)
-        bound, extra, attributes = inspect.BoundArguments(self._bound.signature, arguments), {}, {}
+        bound = inspect.BoundArguments(self._bound.signature, arguments)
+        extra: dict[str, Any] = {}  # for a constructor that takes any keyword
+        attributes: dict[str, Any] = {}
         for name, value in replaced.items():
             taken = arguments if name in arguments else extra
             (later if name in later else taken if name in self._taken else attributes)[name] = value
@@ -70,4 +72,5 @@ class Recipe:
 
 
 def _numeric(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in options.items() if isinstance(v, numbers.Real) and type(v) is not bool}
+    no_flags = {name: value for name, value in options.items() if not isinstance(value, bool)}
+    return {name: value for name, value in no_flags.items() if isinstance(value, numbers.Real)}
