@@ -1,6 +1,6 @@
 """The contract of an algorithm."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -8,6 +8,14 @@ from .plugin import Plugin
 from .round import Round
 
 State = dict[str, Tensor]
+
+
+class _Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # an argument that the algorithm does not keep need not allow a copy
 
 
 class Algorithm(Plugin):
@@ -32,12 +40,12 @@ class Algorithm(Plugin):
     extra_draws: int = 0
     supports_unequal_steps: bool = False
     supports_partial_participation: bool = False
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _arguments: _Arguments
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """Keep the constructor's arguments, so that `derive` can call it again with symbols."""
         self = super().__new__(cls)
-        vars(self)["_arguments"] = args, kwargs
+        vars(self)["_arguments"] = _Arguments(args, kwargs)
         return self
 
     def init(self, x: Tensor, clients: int) -> State:

@@ -1,6 +1,8 @@
 """What `derive` follows in a user's plugin, and what it refuses."""
 
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -88,6 +90,16 @@ def test_a_number_that_the_constructor_sets_itself_can_be_a_symbol():
             self.server_step_size = 1 - self.rate
 
     assert server_step_size(Fixed()) == 1 - rate
+
+
+def test_a_copy_of_an_algorithm_keeps_its_arguments():
+    class Summed(built_in.FedAvg):
+        def __init__(self, parts):
+            super().__init__(server_step_size=sum(parts))
+
+    assert copy.deepcopy(Summed(part for part in (0.25, 0.5))).server_step_size == 0.75
+    again = pickle.loads(pickle.dumps(copy.deepcopy(built_in.FedAvg(server_step_size=0.75))))
+    assert server_step_size(again, []) == sympy.Rational(3, 4)
 
 
 def test_a_law_holds_on_the_branch_of_the_given_value():
