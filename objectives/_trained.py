@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 from torch.func import debug_unwrap
+from torch.nn.functional import embedding
 
 from fedbias import RowObjective, SettingError
 
@@ -41,8 +42,9 @@ class AsTrained(RowObjective):
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients for batches of one length."""
         # Under `vmap` this copies whole rows, where `index_select` would gather number by number.
+        # Under `vmap` this copies whole rows, where indexing would gather each number alone.
         batch = [
-            torch.embedding(part.reshape(len(part), -1), rows).reshape(*rows.shape, *part.shape[1:])
+            embedding(rows, part.reshape(len(part), -1)).reshape(*rows.shape, *part.shape[1:])
             for part in self._data
         ]
         model = self._model

@@ -146,6 +146,30 @@ def test_a_transformer_with_padding_under_diloco():
 
 
 @pytest.mark.study
+@pytest.mark.parametrize("kind", ["Bert", "Llama"])
+def test_a_hugging_face_model_with_frozen_layers_follows_the_loop_exactly(kind):
+    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2}
+    config = getattr(transformers, f"{kind}Config")(**sizes, num_attention_heads=2, pad_token_id=0)
+    module = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    for parameter in list(module.parameters())[:-9]:
+        parameter.requires_grad_(False)
+    data = []
+    for rows in (5, 7, 3):
+        mask, labels = torch.arange(6) < torch.randint(2, 7, (rows, 1)), torch.arange(rows) % 2
+        inputs = {"input_ids": torch.randint(1, 11, (rows, 6)) * mask, "labels": labels}
+        data.append((inputs | {"attention_mask": mask.long()}, labels))
+    loss, sgd = lambda outputs, _: outputs.loss, lambda free: torch.optim.SGD(free, 1.0)
+    objective = FromModule(module, loss, data)
+    settings = {"noise": "none", "step_size": 1, "local_steps": 2, "rounds": 2, "chains": 2}
+    path = fedbias.trajectory(objective=objective, algorithm="fedavg", **settings)
+    trained = loop(module, loss, data, lambda _: [slice(None)] * 2, 2, sgd, sgd)
+    expected = parameters_to_vector(p for p in trained.parameters() if p.requires_grad).detach()
+    np.testing.assert_allclose(path[1, -1], expected, atol=1e-4)
+    assert abs(path[1, -1] - path[1, 0]).max() > 0.01
+
+
+@pytest.mark.study
 def test_lora_on_a_pretrained_model():
     transformers = pytest.importorskip("transformers", reason="transformers is not installed")
     peft = pytest.importorskip("peft", reason="peft is not installed")
@@ -170,7 +194,7 @@ def test_lora_on_a_pretrained_model():
         lambda outputs, labels: cross_entropy(outputs.logits, labels),
         data,
         (dict(held[0]), held[1]),
-        6,
+        20,
         {"algorithm": DiLoCo(), "noise": Minibatch(8), "step_size": 0.003}
         | {"local_steps": 3, "rounds": 3},
         inner=lambda free: torch.optim.AdamW(free, 0.003, betas=(0.9, 0.95)),
