@@ -102,7 +102,7 @@ def classifier(name):
     if name == "table":
         features, target = (torch.cat(parts).numpy() for parts in zip(*data, strict=True))
         return Softmax(features, target=target, client=np.repeat([0, 1, 2], [9, 30, 14]), l2=0.1)
-    return FromModule(MODULES[name](), functional.cross_entropy, data, weight_decay=0.1)
+    return FromModule(MODULES[name]().double(), functional.cross_entropy, data, weight_decay=0.1)
 
 
 @pytest.mark.slow
