@@ -149,7 +149,7 @@ class Audited(Strategy):
     def __str__(self) -> str:
         settled = "had" if self.monitor.settled else "had not"
         lines = [self.refusal or str(self.audit)]
-        lines.append(f"After {self.monitor.rounds:,} rounds the run {settled} settled.")
+        lines.append(f"By round {self.monitor.rounds:,} the run {settled} settled.")
         if (share := self.removed_by_averaging) is not None:
             does = f"remove {share:.0%} of" if share >= 0 else f"add {-share:.0%} to"
             lines.append(f"Averaging the rounds after the burn-in would {does} the distance.")

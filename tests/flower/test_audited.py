@@ -53,7 +53,7 @@ def test_the_audit_finds_the_pooled_fit_and_what_averaging_would_do():
     }
     share = 1 - distance(mean, FIT) / distance(result.arrays, FIT)
     assert strategy.removed_by_averaging == pytest.approx(share, abs=1e-4)
-    assert "After 12 rounds the run had not settled" in str(strategy)
+    assert "By round 12 the run had not settled" in str(strategy)
     assert not strategy.failures
 
 
@@ -99,6 +99,7 @@ def test_frozen_layers_buffers_and_ties_under_another_strategy():
     assert distance(model.state_dict(), fit) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_site_that_failed_in_training_is_reported_and_audited():
     def fate(number, node):
         return {2: "fails", 3: "lost"}.get(number) if node == 11 else None

@@ -32,7 +32,6 @@ def app(monkeypatch):
 def assert_outcome(task, model, report, scaffold):
     data = [task.load_data(site).tensors for site in range(len(task.SITES))]
     truth = distance(torch.load(model), pooled_fit(task.make_model(), data, CONFIG["weight-decay"]))
-    print(truth, report)
     assert truth < 0.06 if scaffold else truth > 0.2
     assert float(re.search(r"The model is (\S+) from", report)[1]) == pytest.approx(truth, rel=0.02)
 

@@ -110,7 +110,7 @@ def scaled(model, rows, site):
 momentum = functools.partial(exact_steps, lr=0.3, momentum=0.5, nesterov=True)
 
 
-@pytest.mark.slow_beyond(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps", [groups, closure, subclass, momentum, two_optimisers, own_decay, scaled]
 )
@@ -196,7 +196,6 @@ def test_with_minibatches_the_long_run_mean_is_that_of_run():
     setting = {"step_size": 1.0, "local_steps": 3, "noise": fedbias.noise.Minibatch(1)}
     length = {"chains": 64, "rounds": 300, "compile": False, "estimator": "direct"}
     theirs = fedbias.run(algorithm="scaffold", objective=objective, **setting, **length)
-    print(ours.mean - theirs.mean, theirs.bias, ours.stderr, theirs.stderr)
     error = np.hypot(ours.stderr, theirs.stderr)
     assert_within(ours.mean, theirs.mean, 3 * error)
     assert abs(theirs.bias / error).max() > 6, "the optimum itself would pass"

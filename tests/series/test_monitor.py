@@ -64,7 +64,6 @@ def test_intervals_cover_when_the_run_stops_at_the_first_chance(rho, start):
     fall = start * rho ** np.arange(6000)[:, None]
     runs = (fed(ar1(seed, rho, 6000) + fall, stop=True) for seed in range(1000))
     share = np.mean([covered(monitor) for monitor in runs])
-    print(share)
     assert 0.93 <= share <= 0.97
 
 
