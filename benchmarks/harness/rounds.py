@@ -6,7 +6,7 @@ import torch
 
 from fedbias._base.settings import SimulationSettings
 from fedbias._engine.stepper import Stepper, block_length
-from fedbias._model.federation import resolve
+from fedbias._model.resolve import resolve
 from fedbias._model.round.cohort import cheapest
 from fedbias._model.round.preflight import prepare
 

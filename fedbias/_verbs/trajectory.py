@@ -13,8 +13,8 @@ from fedbias._base.validate import Array
 from fedbias._engine.fusion import Compiler, read_compile
 from fedbias._engine.runner import Chains, Runner, Stretch
 from fedbias._engine.stepper import Stepper, block_length
-from fedbias._model.federation import resolve
 from fedbias._model.problem import declared_step_size, pose
+from fedbias._model.resolve import resolve
 from fedbias._model.round.cohort import cheapest
 from fedbias._model.round.preflight import prepare
 from fedbias._model.round.schedule import read_schedule, scheduled_draws

@@ -20,7 +20,7 @@ import fedbias
 from fedbias import algorithms
 from fedbias._base.settings import FederationSettings
 from fedbias._contracts.registry import label
-from fedbias._model.federation import resolve
+from fedbias._model.resolve import resolve
 from fedbias._model.round.inputs import PARTICIPANTS, at
 from fedbias._model.round.preflight import prepare
 

@@ -7,7 +7,7 @@ import pytest
 
 import fedbias
 from fedbias._base.settings import RunSettings
-from fedbias._model.federation import resolve
+from fedbias._model.resolve import resolve
 from fedbias._model.round.cost import Cost, Profile
 from fedbias._verbs.measure.level import Level, choose
 from fedbias._verbs.measure.plan import copies_pay, default_chains, make_plan

@@ -12,8 +12,8 @@ from fedbias._analysis.predict.law import Effort
 from fedbias._analysis.predict.recursion import sampled_law
 from fedbias._analysis.steady_state.rungs import stable_steady_state
 from fedbias._base.settings import ProblemSettings
-from fedbias._model.federation import resolve
 from fedbias._model.problem import pose
+from fedbias._model.resolve import resolve
 
 
 def table():

@@ -11,7 +11,7 @@ import fedbias
 from fedbias import Availability, algorithms
 from fedbias._base.settings import FederationSettings
 from fedbias._contracts.registry import label
-from fedbias._model.federation import resolve
+from fedbias._model.resolve import resolve
 from fedbias._model.round.inputs import PARTICIPANTS, at
 from fedbias._model.round.preflight import prepare
 

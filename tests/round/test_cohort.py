@@ -13,7 +13,7 @@ from scipy import stats
 import fedbias
 from fedbias._base.random.stream import Stream
 from fedbias._base.settings import RunSettings
-from fedbias._model.federation import resolve
+from fedbias._model.resolve import resolve
 from fedbias._model.round.cohort import CLIENTS, Cohort, cheapest
 from fedbias._model.round.inputs import GRADIENTS, PARTICIPANTS, at
 from fedbias._model.round.participants import Arrivals, WithoutReplacement, WithReplacement

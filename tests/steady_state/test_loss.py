@@ -8,9 +8,9 @@ from fedbias.objectives import FromGradient, FromLoss
 
 import fedbias
 from fedbias._base.settings import FederationSettings
-from fedbias._model.federation import resolve
 from fedbias._model.loss import excess_loss
 from fedbias._model.problem import pose
+from fedbias._model.resolve import resolve
 
 POINTS = torch.linspace(-2, 5, 7, dtype=torch.float64)[:, None]
 

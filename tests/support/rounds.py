@@ -6,8 +6,8 @@ import torch
 
 import fedbias
 from fedbias._base.settings import ProblemSettings
-from fedbias._model.federation import resolve
 from fedbias._model.problem import pose
+from fedbias._model.resolve import resolve
 from fedbias._model.round.flat import FlatRound
 
 

@@ -12,7 +12,7 @@ from fedbias._base.errors import FedbiasError, PredictionError, SettingError, Se
 from fedbias._base.settings import DeriveSettings, FederationSettings, takes
 from fedbias._base.threads import engine_access
 from fedbias._contracts import registry
-from fedbias._model.federation import resolve
+from fedbias._model.resolve import resolve
 from fedbias._model.round.preflight import prepare
 from fedbias._results.base import versions
 from fedbias._results.exact_law import SYMBOLS, ExactLaw

@@ -4,7 +4,7 @@ import dataclasses
 
 from fedbias._base.settings import ExpandSettings, takes
 from fedbias._base.threads import engine_access
-from fedbias._model.federation import resolve
+from fedbias._model.resolve import resolve
 from fedbias._results.base import versions
 from fedbias._results.expansion import Expansion
 

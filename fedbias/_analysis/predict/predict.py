@@ -6,8 +6,8 @@ from fedbias._base import validate
 from fedbias._base.errors import ApproximationWarning, warn
 from fedbias._base.settings import PredictSettings, takes
 from fedbias._base.threads import engine_access
-from fedbias._model.federation import resolve
 from fedbias._model.problem import pose
+from fedbias._model.resolve import resolve
 from fedbias._results.prediction import Prediction
 
 from .law import Effort

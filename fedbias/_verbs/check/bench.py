@@ -17,8 +17,8 @@ from fedbias._base.settings import FederationSettings, RunSettings
 from fedbias._contracts.noise import Noise
 from fedbias._contracts.objective import RowObjective
 from fedbias._contracts.row_noise import RowNoise
-from fedbias._model.federation import resolve
 from fedbias._model.problem import Problem, pose
+from fedbias._model.resolve import resolve
 from fedbias._model.round.flat import FlatRound
 from fedbias._verbs.measure.level import Level
 from fedbias._verbs.measure.measurement import Measurement, Target

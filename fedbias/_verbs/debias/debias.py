@@ -10,8 +10,9 @@ from fedbias._base.errors import Interrupted, SettingError
 from fedbias._base.settings import DebiasSettings, takes
 from fedbias._base.storage.store import Store, open_store
 from fedbias._base.threads import engine_access
-from fedbias._model.federation import Federation, resolve
+from fedbias._model.federation import Federation
 from fedbias._model.halves import unsplittable
+from fedbias._model.resolve import resolve
 from fedbias._results.debiased import Debiased
 from fedbias._results.result import Result
 from fedbias._verbs.measure.level import Level

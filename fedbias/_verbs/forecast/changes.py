@@ -16,8 +16,8 @@ from fedbias._contracts.calls import blaming, overrides
 from fedbias._contracts.objective import Objective, RowObjective
 from fedbias._contracts.round import Round, Step
 from fedbias._contracts.row_noise import RowNoise
-from fedbias._model.federation import resolve
 from fedbias._model.problem import Problem
+from fedbias._model.resolve import resolve
 from fedbias._results import explanation as row
 from fedbias._verbs.debias.cures import Cure
 from fedbias._verbs.sweep.grid import seed_of

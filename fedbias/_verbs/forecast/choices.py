@@ -13,7 +13,8 @@ from fedbias._base.settings import Epochs, ForecastSettings, check_names
 from fedbias._contracts import registry
 from fedbias._contracts.objective import RowObjective
 from fedbias._contracts.row_noise import RowNoise
-from fedbias._model.federation import Federation, resolve
+from fedbias._model.federation import Federation
+from fedbias._model.resolve import resolve
 from fedbias._model.round.schedule import CONSTANT
 from fedbias._verbs.sweep.grid import combinations, is_axis, read_rows, seed_of
 

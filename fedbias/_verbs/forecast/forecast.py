@@ -14,9 +14,9 @@ from fedbias._base.progress import Progress
 from fedbias._base.settings import FiniteRunSettings, ForecastSettings, takes
 from fedbias._base.threads import engine_access
 from fedbias._base.validate import Array
-from fedbias._model.federation import resolve
 from fedbias._model.loss import ExcessLoss, excess_loss
 from fedbias._model.problem import declared_step_size, pose
+from fedbias._model.resolve import resolve
 from fedbias._results.base import versions
 from fedbias._results.forecast import RMSE, Curve, Forecast
 from fedbias._results.result import Result

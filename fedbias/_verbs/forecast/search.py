@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from fedbias._base.errors import DivergenceError, SettingError
 from fedbias._base.settings import ForecastSettings
 from fedbias._base.validate import EPS
-from fedbias._model.federation import resolve
 from fedbias._model.optimum.search import Optimum
 from fedbias._model.problem import Problem
+from fedbias._model.resolve import resolve
 from fedbias._results.forecast import RMSE, WORST_SE
 from fedbias._verbs.sweep.task import REFUSED
 from fedbias._verbs.sweep.workers import as_task

@@ -8,8 +8,9 @@ from fedbias._base.errors import Interrupted
 from fedbias._base.settings import RunSettings, takes
 from fedbias._base.storage.store import Store, open_store
 from fedbias._base.threads import engine_access
-from fedbias._model.federation import Federation, resolve
+from fedbias._model.federation import Federation
 from fedbias._model.problem import pose
+from fedbias._model.resolve import resolve
 from fedbias._results.result import Result
 
 from .level import Level

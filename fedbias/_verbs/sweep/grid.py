@@ -14,8 +14,9 @@ from typing import Any
 from fedbias._base.errors import SettingError, SettingTypeError
 from fedbias._base.settings import DebiasSettings, Epochs, RunSettings, check_names
 from fedbias._base.storage.record import plain
-from fedbias._model.federation import Federation, resolve
+from fedbias._model.federation import Federation
 from fedbias._model.problem import declared_step_size
+from fedbias._model.resolve import resolve
 from fedbias._verbs.debias.debias import read_correction
 from fedbias._verbs.measure.identity import EXTENSIBLE
 from fedbias._verbs.measure.request import read_request
