@@ -41,7 +41,6 @@ class AsTrained(RowObjective):
 
     def batch_gradient(self, theta: Tensor, rows: Tensor) -> Tensor:
         """Return the gradients for batches of one length."""
-        # Under `vmap` this copies whole rows, where `index_select` would gather number by number.
         # Under `vmap` this copies whole rows, where indexing would gather each number alone.
         batch = [
             embedding(rows, part.reshape(len(part), -1)).reshape(*rows.shape, *part.shape[1:])

@@ -33,13 +33,11 @@ class Probe(enum.IntEnum):
     POPULATION = 20
     SCATTER = 21
     OTHER_SCATTER = 22
-    KINKS_AT_ORIGIN = 30
     CONSERVED = 31
     MOVES = 32
     CONSERVATION = 34
     SPREAD = 35
     LATER_SPREAD = 36
-    STEEPNESS = 37
     DIRECTIONS = 40
     CONSERVED_SPAN = 41
     REPLICATES = 42
@@ -54,7 +52,6 @@ class Probe(enum.IntEnum):
     FAR_KINKS = 51
     COHORT = 52
     PILOT = 53
-    COUPLING = 54
     FIT = 55
     EXTREMES = 56
     MISFIT = 57
