@@ -167,9 +167,13 @@ def test_a_large_run_forms_no_matrix_and_takes_no_product_for_each_coordinate(al
     dim, settings = 2600, {"step_size": 0.2, "local_steps": 2, "chains": 4, "compile": False}
     with Widest() as widest:
         result = fedbias.run(objective=wide(dim), algorithm=algorithm, rounds=30, **settings)
+    of_run = sum(products)
+    products.clear()
+    flat_round(objective=wide(dim))  # whose search for the optimum takes products too
     assert result.estimator == "balance"
     assert dim < widest.numbers < dim**2 * 0.9
-    assert 10 < sum(products) < dim / 10
+    assert 10 < of_run - sum(products) < dim / 10
+    assert sum(products) < dim / 10
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_other_settings(verb, changes, cause, folder):
 
 @pytest.mark.slow
 def test_another_correction(folder):
-    assert_refused("debias", folder / "debias", "other settings", ratio=1.5)
+    assert_refused("debias", folder / "debias", "other settings", orders=(1,), ratio=1.5)
 
 
 @pytest.mark.parametrize(("verb", "other"), [("run", "sweep"), ("debias", "run"), ("sweep", "run")])

@@ -119,7 +119,7 @@ WRITTEN_OUT = {
     "MultiMarginLoss": margin,
     "MultiLabelMarginLoss": lambda y, t: margin(y, t[:, 0]),
     "HingeEmbeddingLoss": lambda y, t: torch.where(t > 0, y, (1 - y).relu()),
-    "MarginRankingLoss": lambda y, t: (t * (y[:, 1] - y[:, 0])).relu(),
+    "MarginRankingLoss": lambda y, t: (t * (y[:, 1] - y[:, 0])).clamp(min=0),  # 1 at the kink
     "CosineEmbeddingLoss": lambda y, t: (
         1 - ((y + 5) * t).sum(1) / (y + 5).norm(dim=1) / t.norm(dim=1)
     ),
@@ -206,7 +206,10 @@ def outcomes(objective, noise):
 def test_every_estimator_gives_what_it_does_with_the_loss_written_out(name, noise):
     module, loss, data = problem(name)
     objectives = FromModule(module, loss, data, DECAY), WrittenOut(WRITTEN_OUT[name], data)
-    both = (outcomes(objective, noise) for objective in objectives)
+    both = [list(outcomes(objective, noise)) for objective in objectives]
+    if name == "CTCLoss":  # torch has no second derivative of it, so nothing can be predicted
+        balance, _, direct, _ = both[1]
+        both[1] = [balance, balance, direct, None]
     for found, expected in zip(*both, strict=True):
         assert found == (None if expected is None else pytest.approx(expected, abs=1e-8))
 

@@ -125,8 +125,12 @@ def _attempt(flat: FlatRound, start: Tensor | None, second_moment: bool, dense: 
         return mixing_time
     point, mixing_time = fixed.point, max(mixing_time, 1.0)
     steps = flat.problem.federation.local_steps * (mixing_time + 1)
-    residual = (flat.single(point) - point).abs()
-    round_off = float(flat.x(fixed.linear.bound(residual, 1 / (fixed.spectrum.time + 1))).max())
+    # What the residual leaves in x. Its terms cancel, so a bound serves only where a solve is dear.
+    residual, linear = flat.single(point) - point, fixed.linear
+    left = linear.solve(residual[None]) if linear.rows_pay(flat.dim, solves=0) else None
+    if left is None:
+        left = linear.bound(residual.abs(), 1 / (fixed.spectrum.time + 1))
+    round_off = float(flat.x(left).abs().max())
     round_off += steps * float(flat.x_round_off(point).max())
     # No residual shows how far the search has strayed along the directions that rest.
     round_off += float((conserved @ (point - first)).abs().max() * flat.x_scale.max())

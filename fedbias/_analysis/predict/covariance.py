@@ -238,7 +238,7 @@ def _gains(steady: SteadyState) -> Tensor | None:
     """Return each client's Σₖ Cₖ ⊗ Cₖ, (clients, dim, dim, dim, dim), if its noise is its own."""
     dynamics, dim, scale = steady.flat.dynamics, steady.flat.dim, steady.flat.x_scale
     clients, stream = dynamics.federation.clients, Probe.MULTIPLICATIVE.stream(dynamics.device)
-    here, identity = steady.x.expand(clients, -1), torch.eye(dim).to(scale)
+    here, identity = steady.x.expand(clients, -1), torch.ones_like(scale).diag()
     move, noise = scale * stream.normal(here.shape), stream.normal(dynamics.noise_shape)
 
     def effects(theta: Tensor, rows: Tensor) -> Tensor:

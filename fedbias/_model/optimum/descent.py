@@ -67,7 +67,7 @@ class End(enum.Enum):
     ENDLESS = enum.auto()  # it goes on, or leaves for infinity
     STALLED = enum.auto()  # it stops where the gradient is not zero
     TOO_FLAT = enum.auto()  # its directions' speeds differ by more than it can resolve
-    SADDLE = enum.auto()  # it began on one
+    SADDLE = enum.auto()  # it began on one, or found no other root
     FLAT = enum.auto()  # at a root with no curvature in some direction
 
 
@@ -96,6 +96,7 @@ class Descent:
         self._last, self._last_stage = (start, self._gradient), 0  # evaluation; work
         self._tried_at = self._first  # the gradient's size where Newton's method last failed
         self._kinks, self._walls = 0, 0  # stages that have stalled at either
+        self._by_saddle = False  # whether the last root that Newton's method found was one
         self._began, self._explicit_work = field.passes, 0
 
     def run(self, until: Callable[[Tensor], bool] = lambda x: False) -> Root | End:
@@ -112,7 +113,7 @@ class Descent:
             if self._kinks >= _KINKS and self._size() > _VANISHED * self._first:
                 return End.STALLED
             if work > _BUDGET or self._kinks + self._walls >= _STALLS or not self._gradient.any():
-                return End.TOO_FLAT
+                return End.SADDLE if self._by_saddle else End.TOO_FLAT
             before, stalls = self.x, self._kinks + self._walls
             time = self._flow(time or _FIRST_LENGTH * self._unit / self._first, until)
             if until(self.x):
@@ -206,7 +207,8 @@ class Descent:
         if root.noise is None or not root.hessian.bends_down:
             self.x = root.hessian.x
             return End.FLAT if root.noise is None else root
-        self.bent_down, gap = True, float((root.hessian.x - self.x).norm())
+        self.bent_down = self._by_saddle = True
+        gap = float((root.hessian.x - self.x).norm())
         if not way and gap <= _FIRST_LENGTH**2 * self._unit:
             return End.SADDLE  # and there is no side to prefer
         if gap < _KICK * way:  # step off it, as any noise would

@@ -184,7 +184,7 @@ class Hessian:
         if self._stored is not None:
             mean: Tensor = torch.tensordot(self.field.weights, self._stored, 1)
             return mean
-        return torch.stack(list(map(self, torch.eye(self.field.dim).to(self.x))), 1)
+        return torch.stack(list(map(self, self._identity())), 1)
 
     @functools.cached_property
     def is_borne_out(self) -> bool:
@@ -257,7 +257,7 @@ class Hessian:
         """
         field, matrices = self.field, self._stored
         if matrices is None and self.is_small and field.rows * field.dim**2 <= _STORED:
-            matrices = torch.stack(list(map(self._each, torch.eye(field.dim).to(self.x))), -1)
+            matrices = torch.stack(list(map(self._each, self._identity())), -1)
         if matrices is not None:
             bounds = torch.linalg.matrix_norm(matrices)
             least = torch.linalg.matrix_norm(matrices[bounds.argmax()], 2)
@@ -267,6 +267,9 @@ class Hessian:
             vectors = self._each(torch.nn.functional.normalize(vectors, dim=-1, eps=1e-300))
             largest = max(largest, float(vectors.norm(dim=1).max()))
         return largest
+
+    def _identity(self) -> Tensor:
+        return torch.ones_like(self.x).diag()
 
     def _each(self, vectors: Tensor) -> Tensor:
         self.field.passes += 1
