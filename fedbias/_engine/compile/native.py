@@ -75,9 +75,12 @@ def build(
     code, arena_bytes = code_of(program, lanes)
     if arena_bytes > _LARGEST_ARENA:
         return Declined("the round is too large to keep for a group of chains")
-    if isinstance(library := toolchain.load(code, lanes), Failed):
+    with ThreadPoolExecutor(1) as beside:
+        building = beside.submit(toolchain.load, header("picks.h"))
+        library, picks = toolchain.load(code, lanes), building.result()
+    if isinstance(library, Failed):
         return library
-    if isinstance(picks := toolchain.load(header("picks.h")), Failed):
+    if isinstance(picks, Failed):
         return picks
     seen = traced.outputs[entries:]
     return NativeKernel(library, NativePickLoops(picks), program, work, lanes, arena_bytes, seen)

@@ -24,7 +24,6 @@ T = TypeVar("T")
 _FAR, _RAYS = 5, 6  # a search for kinks looks so many typical fluctuations out, along so many rays
 _KINK_SEARCH = 600  # rounds that it evaluates, roughly
 _QUICK_SEARCH = 2e7  # work that is not worth sparing
-_SHORTEST_RUN = 300  # mixing times of one chain, in a run of the fewest chains
 _USEFUL = 0.5  # the nonlinearity below which a prediction takes away more variance than it adds
 _PREFERRED, _ALWAYS_VALID = "coupled", "balance"
 _CHEAP_PREDICTION = 4e9  # work
@@ -108,20 +107,16 @@ class Level:
         """What is known of the rare events."""
         return RareEvents(self.steady.flat, self.steady.point)
 
-    def may_have_kink(self, matters: bool) -> bool:
-        """Say whether chains may yet meet a kink. A dear search is made only if it `matters`."""
-        quick = _KINK_SEARCH * self.steady.flat.cost.numbers <= _QUICK_SEARCH
-        return not (quick or matters) or self._has_kink
+    def may_have_kink(self, worth: float) -> bool:
+        """Say whether chains may yet meet a kink, if it is `worth` the work of a search."""
+        if isinstance(self.steady, Piloted):  # the round is known to be far from smooth
+            return True
+        search = _KINK_SEARCH * self.steady.flat.cost.numbers
+        return search > max(worth, _QUICK_SEARCH) or self._has_kink
 
     @functools.cached_property
     def _has_kink(self) -> bool:
-        """Whether there is one where chains rarely go, or no search can rule one out."""
         steady, flat = self.steady, self.steady.flat
-        if isinstance(steady, Piloted):  # the round is known to be far from smooth
-            return True
-        shortest_run = _SHORTEST_RUN * steady.mixing_time * steady.profile.cost.work(1)
-        if _KINK_SEARCH * flat.cost.numbers > max(_CHEAP_PREDICTION, shortest_run):
-            return True
         states = _FAR * steady.spread / flat.x_scale.max() * flat.random(_RAYS, Probe.FAR_KINKS)
         return has_kink(
             flat, steady.point, states, _FAR * flat.sample_noise(_RAYS, Probe.FAR_KINKS)

@@ -9,13 +9,16 @@ from fedbias._base.errors import PluginError
 from fedbias._base.validate import Array
 from fedbias._contracts.calls import blaming
 from fedbias._contracts.estimator import Context, Estimator, Window
+from fedbias._engine.stepper import simulated_cost
 from fedbias._results.result import Moment, standard_error
 
 from .chains import Segment
 from .level import Level
 
 _STILL_DUE = 3  # the rule of three: what was never seen may still be due so many times
-_SLIGHT = 0.3  # standard errors: an allowance that widens an interval by under 5%
+_COMPILED = 0.05  # the time of compiled rounds, over that of the eager ones that a search takes
+# An allowance of so many standard errors hides them, and is worth this work even in a short run.
+_SWAMPING, _SOME_SECONDS = 2, 4e9
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,17 @@ class Span:
         with blaming(estimator, "unseen"):
             unseen = np.minimum(estimator.unseen(window), self.level.steady.spread)
         kink = self._of_kink(window)
-        kink *= self.level.may_have_kink(bool(kink > _SLIGHT * np.median(found.stderr)))
+        kink *= self.level.may_have_kink(self._worth_of_sparing(kink, found))
         return Estimate(found.per_chain, found.floor, unseen + kink + self._unmet(window))
+
+    def _worth_of_sparing(self, allowance: float, found: Estimate) -> float:
+        """Return the work of the rounds that would make up for an allowance in the error."""
+        scale = self.level.steady.flat.x_scale.cpu().numpy()
+        typical = np.sqrt(np.mean((found.stderr / scale) ** 2)) * scale.min()
+        ratio = allowance / max(float(typical), 1e-300)
+        cost = simulated_cost(self.level.steady.profile, self.scales)
+        work = _COMPILED * cost.numbers * len(self.scales) * len(found.per_chain) * self.rounds
+        return max(work * ratio * min(ratio, 1), _SOME_SECONDS * (ratio > _SWAMPING))
 
     def _of_kink(self, window: Window) -> float:
         """Bound what a kink that no chain has met would add to a mean."""
