@@ -260,7 +260,11 @@ class FiniteRunSettings(TrajectorySettings):
 class ForecastSettings(FiniteRunSettings):
     """A forecast."""
 
-    parts: bool = setting(True, "flag", "Measure the stationary bias too, to split the error.")
+    parts: bool | None = setting(
+        None,
+        "flag",
+        "Measure the stationary bias too, to split the error; by default, without evaluate.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,11 @@ class Cure:
         return len(self.orders) + 1
 
     @property
+    def cost(self) -> int:
+        """The number of things that it adds to a plain run: step sizes, and the jackknife."""
+        return len(self.orders) + self.jackknife
+
+    @property
     def places(self) -> list[Place]:
         """The models, the plain one first."""
         return list(itertools.product(range(self.runs), _JACKKNIFE if self.jackknife else [None]))

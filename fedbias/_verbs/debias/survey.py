@@ -26,6 +26,7 @@ _TRIAL_LENGTH = 20  # mixing times, as in the shortest measurement
 _TRIAL_SEEDS = 2**64  # added to the seed: the best of many noisy scores must be measured afresh
 _WORTH_A_LEVEL = 2.0  # the factor by which one more level, or the jackknife, must lower the bias
 ENOUGH = 0.05  # of the bias: a cure that surely leaves less ends a search that costs much
+_NOISIER = 2.0  # the factor by which one more level typically raises a trial's error
 _TRIAL_SHARE = 0.5  # of a budget, the most that trial runs may take
 _RESOLVED = 10  # standard errors of a sampled prediction, below which its shares say nothing
 
@@ -86,7 +87,7 @@ class Survey(abc.ABC):
         return failure_to_shrink(*known) if len(known) == 2 else ""
 
     def _score(self, cure: Cure) -> float:
-        return math.hypot(*self.left[cure]) * _WORTH_A_LEVEL ** (len(cure.orders) + cure.jackknife)
+        return math.hypot(*self.left[cure]) * _WORTH_A_LEVEL**cure.cost
 
 
 class Predicted(Survey):
@@ -138,7 +139,8 @@ class Tried(Survey):
 
     def judge(self, cures: Sequence[Cure]) -> None:
         """Run all the levels of `cures`, which must all be jackknives or none, on one noise."""
-        stable, levels = list(filter(self._ladder.is_stable, cures)), dict[Place, Level]()
+        stable = [cure for cure in cures if self._might_win(cure) and self._ladder.is_stable(cure)]
+        levels: dict[Place, Level] = {}
         for cure in stable:
             levels |= zip(cure.places, self._ladder.levels(cure), strict=True)
         if not levels or not (results := self._run(list(levels.values()))):
@@ -154,6 +156,12 @@ class Tried(Survey):
             error = standard_error(chains, abs(weights) @ np.array([each.floor for each in used]))
             sizes = (np.linalg.norm(v) for v in (chains.mean(0), half_width(error, len(chains))))
             self.left[cure] = Remainder(*map(float, sizes))
+
+    def _might_win(self, cure: Cure) -> bool:
+        """Say whether a trial could show `cure` to be the best, though more levels add noise."""
+        if (best := self.best()) is None or cure.cost <= best.cost:
+            return True
+        return _NOISIER * self.left[best].doubt * _WORTH_A_LEVEL**cure.cost < self._score(best)
 
     def _run(self, levels: list[Level]) -> list[Result]:
         """Return each level's result; none, if they would take too much of the budget."""

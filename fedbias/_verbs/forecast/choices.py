@@ -18,7 +18,7 @@ from fedbias._model.resolve import resolve
 from fedbias._model.round.schedule import CONSTANT
 from fedbias._verbs.sweep.grid import combinations, is_axis, read_rows, seed_of
 
-from .request import JACKKNIFE, NONE, RICHARDSON, Request, read_request
+from .request import JACKKNIFE, NONE, RICHARDSON, Request, read_request, wants_parts
 from .search import COMPLETED, MISSED, REACHED, Trial
 
 # What may differ between choices. The rest poses the question, which all must share.
@@ -154,7 +154,7 @@ def _choice(given: dict[str, Any], settings: ForecastSettings) -> Choice:
     )
     described = {k: v for k, v in federation.describe().items() if k in _OF_THE_METHOD}
     described["schedule"] = CONSTANT
-    validate.flag("parts", settings.parts)
+    wants_parts(settings)
     if isinstance(federation.noise, RowNoise):
         described["batch_size"] = federation.noise.size
     if isinstance(settings.local_steps, Epochs):

@@ -25,7 +25,7 @@ from fedbias._verbs.sweep.grid import seed_of
 
 from .effort import Effort, work_per_round
 from .judge import Judge
-from .request import Length, Request, read_request
+from .request import Length, Request, read_request, wants_parts
 from .runs import Runs
 from .stationary import stationary_bias
 from .tally import Tally
@@ -79,7 +79,7 @@ def forecast_of(
 ) -> Forecast:
     """Do `forecast` on runs that are already posed. Without `survivors`, none may blow up."""
     problem, request, judge = runs.problem, runs.request, runs.judge
-    parts, known = validate.flag("parts", settings.parts), judge.optimum is not None
+    parts, known = wants_parts(settings), judge.optimum is not None
     chains, lengths = EFFORT.chains(runs, rounds), _lengths(request, rounds)
     excess = excess_loss(problem) if known else ""
     work = max(_LEAST_LOSS_WORK, rounds * runs.profiles[0].cost.work(chains)) / chains

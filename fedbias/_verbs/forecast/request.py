@@ -6,7 +6,7 @@ from typing import Any
 
 from fedbias._base import validate
 from fedbias._base.errors import SettingError, SettingTypeError
-from fedbias._base.settings import MOST_ROUNDS, FiniteRunSettings
+from fedbias._base.settings import MOST_ROUNDS, FiniteRunSettings, ForecastSettings
 from fedbias._engine.fusion import read_compile
 from fedbias._model.federation import Federation
 from fedbias._model.round.schedule import Schedule, read_schedule
@@ -87,6 +87,13 @@ def read_request(settings: FiniteRunSettings, federation: Federation) -> Request
         evaluate=settings.evaluate,
         progress=optional("progress", validate.flag),
     )
+
+
+def wants_parts(settings: ForecastSettings) -> bool:
+    """Say whether to measure the stationary bias, which a caller's own scores do not need."""
+    if settings.parts is None:
+        return settings.evaluate is None
+    return validate.flag("parts", settings.parts)
 
 
 def _correction(settings: FiniteRunSettings, federation: Federation) -> Correction:
