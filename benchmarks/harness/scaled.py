@@ -34,10 +34,10 @@ class Sample:
     rounds: int
     estimates: np.ndarray
 
-    def seconds(self, chain_rounds, warm=False):
+    def seconds(self, chain_rounds):
         """Return the time for so many rounds after burn-in, at the best number of chains."""
         running = min(pace * (chain_rounds + n * self.burn_in) for n, pace in self.paces.items())
-        return self.fitting + (0 if warm else self.compiling) + running
+        return self.fitting + self.compiling + running
 
 
 def sample(name, problem, chain_counts, lap):

@@ -263,7 +263,7 @@ class ForecastSettings(FiniteRunSettings):
     parts: bool | None = setting(
         None,
         "flag",
-        "Measure the stationary bias too, to split the error; by default, without evaluate.",
+        "Measure the stationary bias, to split the error; off with evaluate.",
     )
 
 

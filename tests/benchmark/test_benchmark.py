@@ -91,7 +91,6 @@ def test_a_short_run_scales_to_the_time_of_a_precision():
     assert variance == pytest.approx(9, rel=4 * doubt)
     # Few chains spare burn-in in a short run, and many are faster in a long one.
     assert samples[0].seconds(800) == pytest.approx(1 + 2 + 2e-3 * (800 + 200))
-    assert samples[0].seconds(10**6, warm=True) == pytest.approx(1 + 1e-3 * (10**6 + 20_000))
 
 
 @pytest.mark.study
