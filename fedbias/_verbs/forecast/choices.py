@@ -27,9 +27,10 @@ _CHOICES = (*_OF_THE_METHOD, "step_size", "schedule", "tail", "method", "orders"
 _OF_TUNE = ("rows", "target", "target_se", "metric", "maximize", "choices", "settings", "executor")
 _NAMES = [item.name for item in dataclasses.fields(ForecastSettings)]
 
-# The usual choices. Each algorithm has the cure for most of its bias: FedAvg's is drift, and
-# SCAFFOLD's the shift from noise. Cures are tried at the most local steps.
-_CURES, _LOCAL_STEPS, _BATCHES = {"fedavg": RICHARDSON, "scaffold": JACKKNIFE}, (1, 3, 10), (8, 32)
+# The usual algorithms, each with its local steps and the cure for most of its bias, which is tried
+# at the most steps. With one step, SCAFFOLD is FedAvg.
+_USUAL = (("fedavg", (1, 3, 10), RICHARDSON), ("scaffold", (3, 10), JACKKNIFE))
+_BATCHES = (8, 32)
 _LONGEST_EPOCH = 20  # local steps; a longer one would take most of the search's time
 
 
@@ -100,15 +101,11 @@ def usual_choices(shared: dict[str, Any]) -> list[dict[str, Any]]:
         for each in (given if is_axis("algorithm", given) else [given])
     )
     found = []
-    for algorithm, (noise, epoch) in itertools.product(_CURES, noises):
+    for (algorithm, counts, cure), (noise, epoch) in itertools.product(_USUAL, noises):
         plain = {"algorithm": algorithm, "noise": noise, "method": NONE}
-        # With one local step, SCAFFOLD is FedAvg.
-        lengths = [
-            *_LOCAL_STEPS[algorithm == "scaffold" :],
-            *[Epochs(1)] * (unequal and epoch <= _LONGEST_EPOCH),
-        ]
+        lengths = [*counts, *[Epochs(1)] * (unequal and epoch <= _LONGEST_EPOCH)]
         found += [plain | {"local_steps": steps} for steps in lengths]
-        found += [plain | {"local_steps": _LOCAL_STEPS[-1], "method": _CURES[algorithm]}]
+        found += [plain | {"local_steps": counts[-1], "method": cure}]
     settled = {*shared, *["method"] * ("orders" in shared)}
     return [{name: value for name, value in row.items() if name not in settled} for row in found]
 
