@@ -107,12 +107,13 @@ class Level:
         """What is known of the rare events."""
         return RareEvents(self.steady.flat, self.steady.point)
 
-    def may_have_kink(self, worth: float) -> bool:
-        """Say whether chains may yet meet a kink, if it is `worth` the work of a search."""
+    def has_kink(self, worth: float) -> bool | None:
+        """Say whether chains may yet meet a kink; None if a search is not `worth` its work."""
         if isinstance(self.steady, Piloted):  # the round is known to be far from smooth
             return True
         search = _KINK_SEARCH * self.steady.flat.cost.numbers
-        return search > max(worth, _QUICK_SEARCH) or self._has_kink
+        known = "_has_kink" in vars(self) or search <= max(worth, _QUICK_SEARCH)
+        return self._has_kink if known else None
 
     @functools.cached_property
     def _has_kink(self) -> bool:

@@ -28,7 +28,7 @@ from .measurement import Measurement, Target
 from .optimum_checks import check_optimum
 from .predicted import with_prediction, with_prediction_on_demand
 from .request import Request
-from .span import Estimate, Span, combine
+from .span import SOME_SECONDS, Estimate, Span, combine
 
 
 def measure(
@@ -68,6 +68,8 @@ def _measured(target: Target, request: Request, store: Store | None) -> list[Res
             measurement, measurement.verdict.status or "", measurement.verdict.message
         )
     else:
+        for level in target.levels:  # no further rounds will make up for a kink that is assumed
+            level.has_kink(SOME_SECONDS)
         results = _results(measurement, "completed", "the run had a fixed length.")
     if measurement.objection:
         warn(measurement.objection, FallbackWarning)

@@ -18,7 +18,7 @@ from .level import Level
 _STILL_DUE = 3  # the rule of three: what was never seen may still be due so many times
 _COMPILED = 0.05  # the time of compiled rounds, over that of the eager ones that a search takes
 # An allowance of so many standard errors hides them, and is worth this work even in a short run.
-_SWAMPING, _SOME_SECONDS = 2, 4e9
+_SWAMPING, SOME_SECONDS = 2, 4e9
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,12 @@ class Span:
         found, window = self.sampled(estimator), self.window()
         with blaming(estimator, "unseen"):
             unseen = np.minimum(estimator.unseen(window), self.level.steady.spread)
-        kink = self._of_kink(window)
-        kink *= self.level.may_have_kink(self._worth_of_sparing(kink, found))
+        # Without a search a kink is assumed, which moves x as far as it is seen to fluctuate.
+        spread, kink = self.level.steady.spread, self._of_kink(window)
+        variance = self.average("square")[0].mean(0) - window.mean[0].mean(0) ** 2
+        assumed = kink * min(max(float(variance.mean()), 0.0) ** 0.5, spread)
+        known = self.level.has_kink(self._worth_of_sparing(assumed, found))
+        kink = assumed if known is None else known * kink * spread
         return Estimate(found.per_chain, found.floor, unseen + kink + self._unmet(window))
 
     def _worth_of_sparing(self, allowance: float, found: Estimate) -> float:
@@ -115,12 +119,12 @@ class Span:
         ratio = allowance / max(float(typical), 1e-300)
         cost = simulated_cost(self.level.steady.profile, self.scales)
         work = _COMPILED * cost.numbers * len(self.scales) * len(found.per_chain) * self.rounds
-        return max(work * ratio * min(ratio, 1), _SOME_SECONDS * (ratio > _SWAMPING))
+        return max(work * ratio * min(ratio, 1), SOME_SECONDS * (ratio > _SWAMPING))
 
     def _of_kink(self, window: Window) -> float:
-        """Bound what a kink that no chain has met would add to a mean."""
+        """Bound what a kink that no chain has met would add to a mean, in spreads of x."""
         steady, rounds = self.level.steady, window.mean.shape[1] * self.rounds
-        visit = steady.spread * steady.mixing_time**0.5  # what one adds to a chain's sum of x
+        visit = steady.mixing_time**0.5  # what one adds to a chain's sum of x
         if window.context.symmetric_noise:
             return float(_STILL_DUE * visit / rounds)
         # A correction takes every value of the noise in full, where the round may clip it.
